@@ -1,0 +1,1 @@
+"""The decisions. No torch, no vLLM, and the clock is passed in."""

@@ -1,0 +1,1 @@
+"""Bytes from shapes alone: plain arithmetic, with no torch and no vLLM."""

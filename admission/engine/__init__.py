@@ -1,0 +1,1 @@
+"""Thin adapters to vLLM, one module for each seam."""
