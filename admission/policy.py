@@ -1,0 +1,116 @@
+"""Reading a policy file, with errors that name the line, the key and the fix."""
+
+import reprlib
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from admission.policy_model import Cache, Memory, Policy, Queue, Scoring, Section
+from admission.policy_yaml import Key, YamlError, read_yaml
+from admission.sizes import format_size
+
+__all__ = [
+    "Cache",
+    "Memory",
+    "Policy",
+    "PolicyError",
+    "Queue",
+    "Scoring",
+    "flatten",
+    "load_policy",
+    "parse_policy",
+    "read_policy_file",
+]
+
+MAX_FILE_BYTES = 2**20
+
+
+class PolicyError(ValueError):
+    """A policy cannot be used. The message is one line."""
+
+
+def load_policy(path: str | Path) -> Policy:
+    return parse_policy(read_policy_file(Path(path)), origin=str(path))
+
+
+def read_policy_file(path: Path) -> bytes:
+    try:
+        # Opening a pipe could block the engine's thread for good.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise PolicyError(f"{path}: not a regular file")
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise PolicyError(f"{path}: over the limit of {format_size(MAX_FILE_BYTES)}")
+    return content
+
+
+def parse_policy(content: bytes, origin: str) -> Policy:
+    try:
+        document, lines = read_yaml(content)
+    except YamlError as error:
+        raise PolicyError(f"{_place(origin, error.line)}: {error}") from None
+    try:
+        return Policy.model_validate(document)
+    except ValidationError as error:
+        fault = min(error.errors(), key=lambda fault: lines.get(_key(fault), 0))
+        place = _place(origin, lines.get(_key(fault)))
+        raise PolicyError(f"{place}: {_explain(fault)}") from None
+
+
+def flatten(policy: Policy) -> dict[str, Any]:
+    """The policy's values by dotted key, such as "memory.budget"."""
+    return {".".join(key): value for key, value in _leaves(policy)}
+
+
+def _leaves(section: Section, path: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in section:
+        if isinstance(value, Section):
+            yield from _leaves(value, (*path, name))
+        else:
+            yield (*path, name), value
+
+
+def _place(origin: str, line: int | None) -> str:
+    return origin if line is None else f"{origin}, line {line}"
+
+
+def _key(fault: ErrorDetails) -> Key:
+    return tuple(str(name) for name in fault["loc"])
+
+
+def _model_at(key: Key) -> Any:
+    return Policy.model_fields[key[0]].annotation if key else Policy
+
+
+def _explain(fault: ErrorDetails) -> str:
+    key = _key(fault)
+    name = ".".join(key)
+    if fault["type"] == "extra_forbidden":
+        unknown = f"unknown key {name[:80]!r}"
+        for known, _ in _leaves(Policy()):
+            if known[-1] == key[-1]:
+                home = f"indented under '{known[0]}:'" if known[1:] else "unindented"
+                return f"{unknown}; {key[-1]} belongs {home}"
+        return f"{unknown}; expected one of {_names_in(key[:-1])}"
+    found = _describe(fault["input"])
+    if fault["type"] == "model_type":
+        subject = name or "the policy"
+        return f"{subject} is {found}; expected 'key: value' lines for {_names_in(key)}"
+    field = _model_at(key[:-1]).model_fields[key[-1]]
+    return f"{name} is {found}; {field.json_schema_extra['errorMessage']}"
+
+
+def _names_in(section: Key) -> str:
+    return ", ".join(_model_at(section).model_fields)
+
+
+def _describe(value: Any) -> str:
+    kinds = {type(None): "empty", list: "a list", dict: "a mapping"}
+    return kinds.get(type(value)) or reprlib.repr(value)
