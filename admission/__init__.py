@@ -11,4 +11,8 @@ def __getattr__(name: str) -> Any:
         from admission.engine.scheduler import Scheduler
 
         return Scheduler
+    if name == "read_metrics":
+        from admission.engine.stats import read_metrics
+
+        return read_metrics
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
