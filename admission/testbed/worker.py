@@ -1,0 +1,85 @@
+"""vLLM's GPU worker on the CPU, under a memory limit."""
+
+# First: it stubs the streams, events and pinning that later imports bind.
+import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from admission.testbed import is_set, memory
+from admission.testbed.kernels import top_k_top_p
+
+DEFAULT_KV_CACHE_BYTES = 256 << 20
+
+
+class HostWorker(Worker):
+    headroom_bytes: int | None = None
+    awaits_first_step = False
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        self.set_sorting_top_k(is_set("ADMISSION_TESTBED_SORT_TOPK"))
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            "gloo",
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def determine_available_memory(self) -> int:
+        if is_set("ADMISSION_TESTBED_WARMUP"):
+            with set_current_vllm_config(self.vllm_config):
+                self.model_runner.profile_run()
+        return self.cache_config.kv_cache_memory_bytes or DEFAULT_KV_CACHE_BYTES
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        times = CompilationTimes(language_model=0.0, encoder=0.0)
+        if is_set("ADMISSION_TESTBED_WARMUP"):
+            times = super().compile_or_warm_up_model()
+        if (num_bytes := memory.configured_headroom_bytes()) is not None:
+            self.set_headroom(num_bytes)
+        self.awaits_first_step = True
+        return times
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        # Threads have started since warm-up, and their stacks count.
+        if self.awaits_first_step and self.headroom_bytes is not None:
+            self.set_headroom(self.headroom_bytes)
+        self.awaits_first_step = False
+        return super().execute_model(*args, **kwargs)
+
+    def sleep(self, level: int = 1) -> None:
+        """Host memory has nowhere to go: only the engine's side of sleep happens."""
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """See `sleep`."""
+
+    def set_headroom(self, num_bytes: int | None, rank: int | None = None) -> None:
+        """Let every worker, or one rank, grow by `num_bytes`; None lifts the limit."""
+        if self.parallel_config.distributed_executor_backend == "uni":
+            raise ValueError(
+                "a headroom needs a worker process: start the engine with "
+                f"{memory.HEADROOM_VARIABLE} or distributed_executor_backend='mp'"
+            )
+        if rank in (None, self.rank):
+            self.headroom_bytes = num_bytes
+            memory.limit_growth(None)
+            # Start OpenMP's threads now: it aborts if their stacks do not fit.
+            torch.ones(1 << 20)
+            memory.limit_growth(num_bytes)
+
+    def set_sorting_top_k(self, sorting: bool) -> None:
+        """Choose vLLM's sorting top-k/top-p, or the filter that works in place."""
+        top_k_top_p.install(sorting)

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+from admission import testbed
+
+# Before any test module imports Triton. ADMISSION_TESTBED=0 leaves a GPU visible.
+os.environ.setdefault("ADMISSION_TESTBED", "1")
+testbed.register()
+
+
+@pytest.fixture(scope="session")
+def models():
+    """`models("llama")` is the folder of a small random model."""
+    from tests.support.models import model_folder
+
+    return model_folder

@@ -1,0 +1,31 @@
+"""Offline engines on the testbed."""
+
+import importlib
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+from tests.support.launch import PRELOADED_MODULES, launch_env
+
+
+@contextmanager
+def engine(model, headroom=None, policy=None, env=None, **llm_kwargs):
+    """Yield an `LLM`. `headroom` is bytes or "200MiB"; `policy` is YAML text.
+
+    Without a headroom the engine core runs in this process, where only one
+    fits at a time. `env` can set VLLM_ENABLE_V1_MULTIPROCESSING either way.
+    """
+    from vllm import LLM
+
+    for module in PRELOADED_MODULES:
+        importlib.import_module(module)
+    own_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(headroom is not None))}
+    with (
+        launch_env(headroom, policy, env) as (_, variables),
+        mock.patch.dict(os.environ, own_process | variables),
+    ):
+        llm = LLM(str(model), **llm_kwargs)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()

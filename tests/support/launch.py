@@ -1,0 +1,27 @@
+"""What starting an engine and starting a server have in common."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+# Imported once by the parent, so that no forked process has to import them.
+PRELOADED_MODULES = [
+    "admission.testbed.worker",
+    "vllm.v1.engine.core",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.model_executor.models.llama",
+]
+
+
+@contextmanager
+def launch_env(headroom, policy, env):
+    """Yield a scratch folder and the variables that carry the arguments."""
+    with tempfile.TemporaryDirectory(prefix="admission-") as name:
+        folder, variables = Path(name), {}
+        if headroom is not None:
+            variables["ADMISSION_TESTBED_HEADROOM"] = str(headroom)
+        if policy is not None:
+            (folder / "policy.yaml").write_text(policy)
+            variables["ADMISSION_POLICY"] = str(folder / "policy.yaml")
+        yield folder, variables | (env or {})

@@ -1,0 +1,104 @@
+"""Small random models of several families, written once and kept under build/."""
+
+import hashlib
+import json
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+CACHE = Path(__file__).parents[2] / "build" / "test-models"
+
+SMALL = {
+    "vocab_size": 2048,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.1,
+}
+# Name: transformers' model type, and what sets the family apart.
+FAMILIES = {
+    "llama": ("llama", {}),
+    "padded": ("llama", {"vocab_size": 2003}),
+    "qwen": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "gemma2": (
+        "gemma2",
+        {
+            "head_dim": 16,
+            "query_pre_attn_scalar": 16,
+            "sliding_window": 32,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "cohere": ("cohere", {"logit_scale": 0.5}),
+    "granite": ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.25}),
+    "phi": ("phi", {"num_key_value_heads": 4}),
+    "gpt2": ("gpt2", {"num_key_value_heads": 4}),
+    "moe": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+}
+
+
+def _cached(name, recipe, write):
+    digest = hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]
+    folder = CACHE / f"{name}-{digest}"
+    if not folder.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            write(draft := Path(scratch) / name)
+            with suppress(OSError):  # another test run wrote it first
+                draft.rename(folder)
+    return folder
+
+
+def model_folder(name, dtype=None, seed=0, **overrides):
+    """The folder of "wide" or of one of FAMILIES; `overrides` go to its config.
+
+    The wide model is bfloat16 by default and the others are float32.
+    """
+    import transformers
+
+    from admission.testbed import models
+
+    dtype = getattr(torch, dtype or ("bfloat16" if name == "wide" else "float32"))
+    recipe = (Path(models.__file__).read_text(), dtype, seed, overrides)
+    if name == "wide":
+        return _cached(
+            name,
+            recipe,
+            lambda to: models.write_wide_llama(to, dtype=dtype, seed=seed, **overrides),
+        )
+    model_type, traits = FAMILIES[name]
+    settings = SMALL | models.SPECIAL_TOKEN_IDS | traits | overrides
+
+    def write(folder):
+        config = transformers.AutoConfig.for_model(model_type, **settings)
+        models.write_model(folder, config, dtype, seed)
+
+    return _cached(name, (recipe, model_type, settings), write)
+
+
+def lora_folder(model, seed=0, rank=8):
+    """A random LoRA adapter on the query projections of a Llama-like model."""
+    from safetensors.torch import load_file, save_file
+
+    def write(folder):
+        generator = torch.Generator().manual_seed(seed)
+        adapter = {}
+        for name, weight in load_file(model / "model.safetensors").items():
+            if name.endswith("q_proj.weight"):
+                rows, columns = weight.shape
+                stem = f"base_model.model.{name.removesuffix('.weight')}"
+                for half, shape in ("A", (rank, columns)), ("B", (rows, rank)):
+                    values = 0.2 * torch.randn(shape, generator=generator)
+                    adapter[f"{stem}.lora_{half}.weight"] = values
+        folder.mkdir()
+        save_file(adapter, folder / "adapter_model.safetensors")
+        config = {"r": rank, "lora_alpha": rank, "target_modules": ["q_proj"]}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+
+    return _cached("lora", (model.name, seed, rank), write)
