@@ -1,0 +1,163 @@
+"""Bytes that scoring needs on one rank, from shapes alone."""
+
+from dataclasses import dataclass
+
+from admission.cost.tiling import BLOCK, padded_rows, tiling_for, usable_rows
+
+KIB = 1 << 10
+MIB = 1 << 20
+# vLLM pads the vocabulary to a multiple of this before it shards it.
+VOCAB_PADDING = 64
+STOCK_CHUNK_ROWS = 1024
+STOCK_TOP_K_ELEMENTS = 64 << 20
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    vocab_size: int  # the whole vocabulary, not this rank's shard
+    hidden_size: int
+    itemsize: int  # of a logit
+    tp_size: int = 1
+    device: str = "cpu"
+    tiled: bool = True  # False: through the model's own compute_logits
+    threads: int = 2  # on a CPU, each has scratch of its own
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return -(-self.vocab_size // VOCAB_PADDING) * VOCAB_PADDING
+
+    @property
+    def scanned_columns(self) -> int:
+        """The logits of a row that one rank reduces."""
+        return -(-self.padded_vocab_size // (self.tp_size if self.tiled else 1))
+
+
+def result_bytes(rows: int, top_k: int) -> int:
+    """What a call returns: int32 ids and float32 logprobs, and int64 ranks."""
+    return rows * (8 * (1 + top_k) + 8)
+
+
+def scoring_bytes(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> int:
+    """The peak of one `score` call, less its `result_bytes`."""
+    if rows == 0:
+        return 0
+    chunk = min(usable_rows(chunk_rows), padded_rows(rows))
+    scan = chunk * _scan_row_bytes(head, top_k)
+    if head.tiled:
+        # The other two phases take as many rows as fit in the tile's bytes.
+        peak = max(scan, target_row_bytes(head))
+        if head.tp_size > 1:
+            one_row = exchange_row_bytes(head, top_k)
+            room = tile_bytes(head, usable_rows(chunk_rows))
+            peak = max(peak, min(rows * one_row, max(one_row, room)))
+    else:
+        logits = chunk * head.padded_vocab_size * head.itemsize
+        peak = max(logits + scan, logits_bytes(head, chunk))
+    # Each row's maximum, sum and target logit, with the temporaries of the last step.
+    return peak + 32 * rows + _scratch_bytes(head, chunk, top_k)
+
+
+def full_speed_rows(head: HeadShape, top_k: int) -> int:
+    """The smallest chunk that runs at full speed."""
+    rows = tiling_for(head.device).full_speed_rows
+    # The wider k is, the more the time goes to sorting, which gains nothing from rows.
+    shortlist = _shortlist_row_bytes(head, top_k)
+    if shortlist > 4 * tile_bytes(head, 1):
+        rows = max(rows * 4 * tile_bytes(head, 1) // shortlist, rows // 16)
+    if not head.tiled:
+        rows //= 2
+    return usable_rows(rows)
+
+
+def largest_chunk(head: HeadShape, rows: int, top_k: int, budget_bytes: int) -> int:
+    """The fastest chunk whose `scoring_bytes` fit the budget, or 0 if none does."""
+    chunk = full_speed_rows(head, top_k)
+    while chunk and scoring_bytes(head, rows, chunk, top_k) > budget_bytes:
+        chunk = usable_rows(chunk - 1) if chunk > 1 else 0
+    return chunk
+
+
+def stock_bytes(head: HeadShape, step_tokens: int, top_k: int) -> int:
+    """The peak of vLLM's `compute_prompt_logprobs_with_chunking`, with its results."""
+    chunk = min(step_tokens, STOCK_CHUNK_ROWS)
+    width = 1 + top_k
+    # compute_topk_scores: int64 indices, int64 ids and float32 scores.
+    top = 20 * width * min(chunk, max(1, STOCK_TOP_K_ELEMENTS // width))
+    logits = chunk * head.padded_vocab_size * head.itemsize
+    peak = max(logits + top, logits_bytes(head, chunk))
+    return peak + result_bytes(step_tokens, top_k)
+
+
+def logits_bytes(head: HeadShape, rows: int) -> int:
+    """The peak of `compute_logits`. A gather holds the shard and the whole twice."""
+    whole = rows * head.padded_vocab_size * head.itemsize
+    gather = whole + whole // head.tp_size if head.tp_size > 1 else 0
+    return whole + gather + rows * head.hidden_size * head.itemsize
+
+
+def tile_bytes(head: HeadShape, rows: int) -> int:
+    columns = min(tiling_for(head.device).columns, head.scanned_columns)
+    return rows * columns * _tile_itemsize(head)
+
+
+def target_row_bytes(head: HeadShape) -> int:
+    """A hidden state and its target's weights, as they are and in float32."""
+    return head.hidden_size * (head.itemsize + 8)
+
+
+def exchange_row_bytes(head: HeadShape, top_k: int) -> int:
+    """One row's share of the exchange between ranks and of the merge after it."""
+    sent = 4 * (3 + 2 * top_k)
+    # Values, ids, sort keys and a mask from each rank, then the top-k of those.
+    merge = head.tp_size * (13 * top_k + 16) + (16 + _sort_bytes(head)) * top_k
+    return (1 + head.tp_size) * sent + merge
+
+
+def _tile_itemsize(head: HeadShape) -> int:
+    return head.itemsize if head.tiled else 4
+
+
+def _scan_row_bytes(head: HeadShape, top_k: int) -> int:
+    tile = tile_bytes(head, 1)
+    hidden = head.hidden_size * head.itemsize
+    # The block maxima, and a few numbers for the row's target and running sums.
+    small = tile // BLOCK + 128
+    return hidden + tile + small + _shortlist_row_bytes(head, top_k)
+
+
+def _shortlist_row_bytes(head: HeadShape, top_k: int) -> int:
+    if top_k == 0:
+        return 0
+    tiling, itemsize = tiling_for(head.device), _tile_itemsize(head)
+    tile_blocks = min(tiling.columns, head.scanned_columns) // BLOCK
+    kept = min(top_k, tiling.columns // BLOCK, head.scanned_columns // BLOCK)
+    # The kept blocks and their replacements; maxima, addresses and ids of all.
+    blocks = kept * (2 * BLOCK * itemsize + 40) + (kept + tile_blocks) * (itemsize + 12)
+    if tiling.searches_blocks(top_k):
+        return blocks + 48 * top_k
+    # Values and int32 ids, then what torch.topk returns and the ids that it picks.
+    columns = tiling.shortlist_columns(top_k, head.scanned_columns)
+    copy = 0 if head.device == "cpu" else itemsize
+    picked = min(top_k, head.scanned_columns) * (itemsize + 12 + _sort_bytes(head))
+    return max(columns * (itemsize + 4 + copy) + picked, blocks + 48 * kept)
+
+
+def _sort_bytes(head: HeadShape) -> int:
+    """What a GPU's segmented sort holds for each entry."""
+    return 0 if head.device == "cpu" else 40
+
+
+def _scratch_bytes(head: HeadShape, chunk: int, top_k: int) -> int:
+    """What the libraries take for one operation at a time."""
+    tiling = tiling_for(head.device)
+    eager = 9 * min(chunk, tiling.eager_rows) * tiling.columns
+    if head.device != "cpu":
+        # The allocator may hand out a block up to 1 MiB larger than was asked.
+        return eager + 2 * MIB
+    matmul = head.threads * (192 * KIB + chunk * KIB)
+    # torch.topk copies a row into (value, index) pairs.
+    searched = top_k * BLOCK
+    if not tiling.searches_blocks(top_k):
+        searched = (2 * top_k + tiling.columns) * head.tp_size
+    pairs = 16 * min(searched, head.padded_vocab_size) * min(chunk, head.threads)
+    return max(eager, matmul, pairs) + 64 * KIB

@@ -1,0 +1,63 @@
+"""Scores through the model's own `compute_logits`, for heads of any other kind."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from admission.cost.scoring import HeadShape, logits_bytes
+from admission.cost.tiling import padded_rows
+from admission.scoring.head import locate
+from admission.scoring.kernel import compiled_kernel
+from admission.scoring.ranks import ONE_RANK, Ranks, check_room, together
+from admission.scoring.scan import Scan
+from admission.scoring.scorer import Job, Scorer
+
+
+class LogitsScorer(Scorer):
+    """`logits_fn` returns whole rows on every rank, so there is nothing to exchange.
+
+    Tiles are copied out in float32, so one kernel serves any type and any stride.
+    """
+
+    def __init__(
+        self,
+        logits_fn: Callable[[Tensor], Tensor],
+        shape: HeadShape,
+        ranks: Ranks = ONE_RANK,
+        raw_logits: bool = False,
+    ) -> None:
+        shape = replace(shape, tiled=False, threads=torch.get_num_threads())
+        super().__init__(shape, ranks, raw_logits)
+        self.logits_fn = logits_fn
+
+    def warm_up(self) -> None:
+        device = torch.empty(0, device=self.shape.device).device
+        self.kernel = compiled_kernel(torch.float32, device)
+
+    def _fill(self, job: Job) -> None:
+        for chunk in job.chunks():
+            if self.ranks.size > 1:
+                with together(self.ranks):
+                    rows = padded_rows(len(job.rows[chunk]))
+                    check_room(logits_bytes(self.shape, rows), job.hidden.device)
+            with together(self.ranks):
+                self._scan(job, chunk)
+
+    def _scan(self, job: Job, chunk: slice) -> None:
+        logits = self.logits_fn(job.padded_hidden(chunk))
+        asked, vocab_size = job.asked[chunk], self.shape.vocab_size
+        if logits.shape[1] != vocab_size:
+            raise ValueError(
+                f"the model gave {logits.shape[1]} logits a row, not {vocab_size}"
+            )
+        if job.top_ids is not None:
+            columns, _ = locate(asked[:, None], 0, vocab_size)
+            job.logits[chunk, :1] = logits.gather(1, columns)
+
+        def write_tile(start: int, tile: Tensor) -> None:
+            tile.copy_(logits[:, start : start + tile.shape[1]])
+
+        scan = Scan(self.kernel, range(vocab_size), job.logits, len(asked), job.top_k)
+        job.reduce(scan, chunk, write_tile)
