@@ -1,0 +1,143 @@
+# Each alert is checked just before it should fire, when it should, and after its
+# cause has gone. Engine 1 is healthy or borderline throughout and must stay quiet.
+
+rule_files:
+  - alerts.yaml
+
+evaluation_interval: 1m
+
+tests:
+  - name: low headroom
+    interval: 1m
+    input_series:
+      - series: admission_headroom_bytes{engine="0"}
+        values: 1073741824x4 67108864x9 1073741824x5
+      - series: admission_headroom_bytes{engine="1"}
+        values: 134217728x4 0x2 134217728x12
+    alert_rule_test:
+      - {alertname: AdmissionLowHeadroom, eval_time: 9m, exp_alerts: []}
+      - alertname: AdmissionLowHeadroom
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {engine: "0", severity: warning}
+            exp_annotations:
+              summary: Only 64MiB is free for sampling.
+              runbook: docs/runbook.md#admissionlowheadroom
+      - {alertname: AdmissionLowHeadroom, eval_time: 15m, exp_alerts: []}
+
+  - name: a recovery
+    interval: 1m
+    input_series:
+      - series: admission_oom_recoveries_total{engine="0"}
+        values: 0x4 1x15
+      - series: admission_oom_recoveries_total{engine="1"}
+        values: 3x20
+    alert_rule_test:
+      - {alertname: AdmissionOutOfMemoryRecovered, eval_time: 4m, exp_alerts: []}
+      - alertname: AdmissionOutOfMemoryRecovered
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {engine: "0", severity: warning}
+            exp_annotations:
+              summary: An allocation failed while scoring, and the engine recovered.
+              runbook: docs/runbook.md#admissionoutofmemoryrecovered
+      - {alertname: AdmissionOutOfMemoryRecovered, eval_time: 16m, exp_alerts: []}
+
+  - name: refusals, but not in observe mode or for a bad parameter
+    interval: 1m
+    input_series:
+      - series: admission_refusals_total{engine="0", mode="enforce", reason="wait_limit"}
+        values: 0x4 2x15
+      - series: admission_refusals_total{engine="1", mode="observe", reason="device_memory"}
+        values: 0+5x20
+      - series: admission_refusals_total{engine="1", mode="enforce", reason="parameter"}
+        values: 0+5x20
+    alert_rule_test:
+      - {alertname: AdmissionRefusals, eval_time: 4m, exp_alerts: []}
+      - alertname: AdmissionRefusals
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {engine: "0", mode: enforce, reason: wait_limit, severity: warning}
+            exp_annotations:
+              summary: Requests were refused for wait_limit.
+              runbook: docs/runbook.md#admissionrefusals
+      - {alertname: AdmissionRefusals, eval_time: 16m, exp_alerts: []}
+
+  - name: long waits
+    interval: 1m
+    input_series:
+      - series: admission_defer_seconds_bucket{engine="0", le="30.0"}
+        values: 0x20
+      - series: admission_defer_seconds_bucket{engine="0", le="60.0"}
+        values: 0+10x8 80x11
+      - series: admission_defer_seconds_bucket{engine="0", le="+Inf"}
+        values: 0+10x8 80x11
+      - series: admission_defer_seconds_bucket{engine="1", le="30.0"}
+        values: 0+19x20
+      - series: admission_defer_seconds_bucket{engine="1", le="60.0"}
+        values: 0+20x20
+      - series: admission_defer_seconds_bucket{engine="1", le="+Inf"}
+        values: 0+20x20
+    alert_rule_test:
+      - {alertname: AdmissionLongWaits, eval_time: 5m, exp_alerts: []}
+      - alertname: AdmissionLongWaits
+        eval_time: 6m
+        exp_alerts: &long_waits
+          - exp_labels: {engine: "0", severity: warning}
+            exp_annotations:
+              summary: Deferred requests are waiting over 30 seconds for memory.
+              runbook: docs/runbook.md#admissionlongwaits
+      - {alertname: AdmissionLongWaits, eval_time: 15m, exp_alerts: []}
+
+  - name: a wait that does not end
+    interval: 1m
+    input_series:
+      - series: admission_deferred_requests{engine="0"}
+        values: 0x4 1x9 0x5
+      - series: admission_defer_seconds_count{engine="0"}
+        values: 7x14 8x5
+      - series: admission_deferred_requests{engine="1"}
+        values: 4x20
+      - series: admission_defer_seconds_count{engine="1"}
+        values: 0+50x20
+    alert_rule_test:
+      - {alertname: AdmissionLongWaits, eval_time: 9m, exp_alerts: []}
+      - {alertname: AdmissionLongWaits, eval_time: 10m, exp_alerts: *long_waits}
+      - {alertname: AdmissionLongWaits, eval_time: 15m, exp_alerts: []}
+
+  - name: repeated underestimates
+    interval: 1m
+    input_series:
+      - series: admission_underestimates_total{engine="0"}
+        values: 0x15 1+1x5 6x20
+      - series: admission_underestimates_total{engine="1"}
+        values: 0x15 2x25
+    alert_rule_test:
+      - {alertname: AdmissionUnderestimates, eval_time: 19m, exp_alerts: []}
+      - alertname: AdmissionUnderestimates
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {engine: "0", severity: info}
+            exp_annotations:
+              summary: Steps keep using more memory than was estimated.
+              runbook: docs/runbook.md#admissionunderestimates
+      - {alertname: AdmissionUnderestimates, eval_time: 35m, exp_alerts: []}
+
+  - name: a policy file that stays broken
+    interval: 1m
+    input_series:
+      - series: admission_policy_last_reload_successful{engine="0"}
+        values: 1x4 0x59 1x5
+      - series: admission_policy_last_reload_successful{engine="1"}
+        values: 1x4 0 1x65
+    alert_rule_test:
+      - {alertname: AdmissionPolicyReloadFailed, eval_time: 6m, exp_alerts: []}
+      - alertname: AdmissionPolicyReloadFailed
+        eval_time: 7m
+        exp_alerts: &reload_failed
+          - exp_labels: {engine: "0", severity: warning}
+            exp_annotations:
+              summary: The policy file does not load, so the next restart will fail.
+              runbook: docs/runbook.md#admissionpolicyreloadfailed
+      - {alertname: AdmissionPolicyReloadFailed, eval_time: 60m, exp_alerts: *reload_failed}
+      - {alertname: AdmissionPolicyReloadFailed, eval_time: 65m, exp_alerts: []}
