@@ -25,6 +25,8 @@ DEFAULT_ENV = {
     # These caches grow with every new matmul shape and would eat the headroom.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",
     "LRU_CACHE_CAPACITY": "16",
+    # Huge pages: a GPU pays nothing to touch fresh logits, and stock has many.
+    "THP_MEM_ALLOC_ENABLE": "1",
 }
 
 

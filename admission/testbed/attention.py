@@ -61,9 +61,12 @@ class HostImpl(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        if alibi_slopes or not HostBackend.supports_attn_type(attn_type):
-            raise NotImplementedError("the testbed has no ALiBi or cross-attention")
+        if alibi_slopes or sinks is not None:
+            raise NotImplementedError("the testbed has no ALiBi or attention sinks")
+        if not HostBackend.supports_attn_type(attn_type):
+            raise NotImplementedError(f"the testbed has no {attn_type} attention")
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale

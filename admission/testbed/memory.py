@@ -6,6 +6,9 @@ import resource
 
 HEADROOM_VARIABLE = "ADMISSION_TESTBED_HEADROOM"
 M_MMAP_THRESHOLD = -3  # from malloc.h
+MMAP_THRESHOLD_BYTES = 1 << 20
+
+_heap_plugs: list[ctypes.c_void_p] = []
 
 
 def configured_headroom_bytes() -> int | None:
@@ -23,7 +26,7 @@ def configured_headroom_bytes() -> int | None:
 
 def return_freed_tensors_to_os() -> None:
     """Fix glibc's mmap threshold, which otherwise rises until freed tensors stay."""
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
 
 
 def data_bytes() -> int:
@@ -33,10 +36,22 @@ def data_bytes() -> int:
     return int(line.split()[1]) << 10
 
 
+def _plug_heap() -> None:
+    """Occupy the heap's large holes, where tensors would fit without counting."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    while _heap_plugs:
+        libc.free(_heap_plugs.pop())
+    libc.malloc_trim(0)
+    before = data_bytes()
+    while data_bytes() <= before:
+        _heap_plugs.append(ctypes.c_void_p(libc.malloc(MMAP_THRESHOLD_BYTES)))
+
+
 def limit_growth(num_bytes: int | None) -> None:
     """Let this process grow by `num_bytes` from now on, or freely if None."""
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
     if num_bytes is not None:
-        ctypes.CDLL(None).malloc_trim(0)
+        _plug_heap()
         resource.setrlimit(resource.RLIMIT_DATA, (data_bytes() + num_bytes, hard))

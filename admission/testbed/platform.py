@@ -53,9 +53,10 @@ class HostPlatform(Platform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from admission.testbed import kernels
+        from admission.testbed import experts, kernels
 
         kernels.install()
+        experts.install()
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -3,6 +3,7 @@
 # First: it stubs the streams, events and pinning that later imports bind.
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
 
+import gc
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -33,6 +34,7 @@ class HostWorker(Worker):
             "gloo",
         )
         set_random_seed(self.model_config.seed)
+        gc.freeze()  # as on a GPU, or each collection while loading walks every import
         self._init_workspace_and_model_runner()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:

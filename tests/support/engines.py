@@ -1,6 +1,8 @@
 """Offline engines on the testbed."""
 
+import gc
 import importlib
+import operator
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -23,9 +25,16 @@ def engine(model, headroom=None, policy=None, env=None, **llm_kwargs):
     with (
         launch_env(headroom, policy, env) as (_, variables),
         mock.patch.dict(os.environ, own_process | variables),
+        # vLLM inspects each new architecture in a fresh interpreter, to keep
+        # CUDA out of this one. That takes ten seconds and there is no CUDA.
+        mock.patch(
+            "vllm.model_executor.models.registry._run_in_subprocess", operator.call
+        ),
     ):
+        gc.freeze()  # start-up collects several times
         llm = LLM(str(model), **llm_kwargs)
         try:
             yield llm
         finally:
             llm.llm_engine.engine_core.shutdown()
+            gc.unfreeze()

@@ -10,7 +10,8 @@ PRELOADED_MODULES = [
     "vllm.v1.engine.core",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.gpu.model_runner",
-    "vllm.model_executor.models.llama",
+    "vllm.model_executor.models.transformers",  # runs Llama
+    "admission.testbed.experts",
 ]
 
 

@@ -7,9 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 CACHE = Path(__file__).parents[2] / "build" / "test-models"
 
+IMAGE_TOKEN_ID = 2047
 SMALL = {
     "vocab_size": 2048,
     "hidden_size": 64,
@@ -40,7 +42,52 @@ FAMILIES = {
     "phi": ("phi", {"num_key_value_heads": 4}),
     "gpt2": ("gpt2", {"num_key_value_heads": 4}),
     "moe": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    # Its convolution layers keep a Mamba state.
+    "hybrid": (
+        "lfm2",
+        {"layer_types": ["conv", "full_attention"], "conv_dim": 64, "block_dim": 64},
+    ),
+    "multimodal": (
+        "llava",
+        {
+            "image_token_index": IMAGE_TOKEN_ID,
+            "image_seq_length": 16,
+            "vision_config": {
+                "model_type": "clip_vision_model",
+                "hidden_size": 32,
+                "intermediate_size": 64,
+                "num_hidden_layers": 2,
+                "num_attention_heads": 2,
+                "image_size": 32,
+                "patch_size": 8,
+            },
+        },
+    ),
+    "pooling": ("bert", {}),
 }
+AUTO_CLASSES = {"multimodal": "AutoModelForImageTextToText", "pooling": "AutoModel"}
+
+
+def _finish_llava(folder, config):
+    """Add the image processor, and name the weights as published checkpoints do."""
+    import transformers
+
+    path = folder / "model.safetensors"
+    weights = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): weight.clone()
+        for name, weight in load_file(path).items()
+    }
+    save_file(weights, path, metadata={"format": "pt"})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    size = config.vision_config.image_size
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size={"shortest_edge": size}, crop_size=size),
+        tokenizer,
+        patch_size=config.vision_config.patch_size,
+        vision_feature_select_strategy="default",
+        image_token=tokenizer.convert_ids_to_tokens(IMAGE_TOKEN_ID),
+        num_additional_image_tokens=1,
+    ).save_pretrained(folder)
 
 
 def _cached(name, recipe, write):
@@ -73,18 +120,25 @@ def model_folder(name, dtype=None, seed=0, **overrides):
             lambda to: models.write_wide_llama(to, dtype=dtype, seed=seed, **overrides),
         )
     model_type, traits = FAMILIES[name]
-    settings = SMALL | models.SPECIAL_TOKEN_IDS | traits | overrides
+    settings = SMALL | models.SPECIAL_TOKEN_IDS
+    if name == "multimodal":
+        settings = {"text_config": settings | {"model_type": "llama"}}
+    settings = settings | traits | overrides
 
     def write(folder):
         config = transformers.AutoConfig.for_model(model_type, **settings)
-        models.write_model(folder, config, dtype, seed)
+        auto_class = getattr(
+            transformers, AUTO_CLASSES.get(name, "AutoModelForCausalLM")
+        )
+        models.write_model(folder, config, dtype, seed, auto_class)
+        if name == "multimodal":
+            _finish_llava(folder, config)
 
     return _cached(name, (recipe, model_type, settings), write)
 
 
 def lora_folder(model, seed=0, rank=8):
     """A random LoRA adapter on the query projections of a Llama-like model."""
-    from safetensors.torch import load_file, save_file
 
     def write(folder):
         generator = torch.Generator().manual_seed(seed)

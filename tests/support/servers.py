@@ -1,5 +1,6 @@
 """`vllm serve` on the testbed."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -57,6 +58,7 @@ def _serve(argv, environ, log_path):
     os.environ.clear()
     os.environ.update(environ)
     sys.argv = argv
+    gc.freeze()  # start-up collects several times
     main()
 
 
