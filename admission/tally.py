@@ -1,9 +1,13 @@
 """Metric updates on their way from an engine to the process that exports them."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from functools import partial
 
 # (metric, label values, numbers): plain types, so that it crosses any transport.
 Update = tuple[str, tuple[str, ...], list[float]]
+
+# Bounds a tally that nothing drains.
+MAX_SAMPLES = 1 << 16
 
 
 class Tally:
@@ -15,7 +19,9 @@ class Tally:
 
     def __init__(self) -> None:
         self._counts: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
-        self._samples: dict[str, list[float]] = defaultdict(list)
+        self._samples: dict[str, deque[float]] = defaultdict(
+            partial(deque, maxlen=MAX_SAMPLES)
+        )
         self._levels: dict[str, float] = {}
 
     def count(self, metric: str, *labels: str, amount: float = 1) -> None:
@@ -30,7 +36,7 @@ class Tally:
     def drain(self) -> list[Update]:
         updates: list[Update] = [
             *((metric, labels, [n]) for (metric, labels), n in self._counts.items()),
-            *((metric, (), values) for metric, values in self._samples.items()),
+            *((metric, (), list(values)) for metric, values in self._samples.items()),
             *((metric, (), [value]) for metric, value in self._levels.items()),
         ]
         self._counts.clear()

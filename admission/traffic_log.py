@@ -37,7 +37,8 @@ class TrafficLog:
         if seconds < self._interval_seconds:
             return None
         waiting = self._levels["deferred_requests"]
-        busy = self._rows or self._decisions or waiting
+        acted = self._decisions.keys() - {"admit"}  # plain requests are admitted too
+        busy = any(self._rows.values()) or acted or waiting
         line = self._describe(seconds) if busy else None
         self._since = now
         self._rows.clear()

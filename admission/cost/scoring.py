@@ -95,6 +95,11 @@ def logits_bytes(head: HeadShape, rows: int) -> int:
     return whole + gather + rows * head.hidden_size * head.itemsize
 
 
+def matmul_code_bytes(device: str, itemsize: int) -> int:
+    """What oneDNN maps to generate a 16-bit matmul in. It crashes if it cannot."""
+    return 1280 * KIB if device == "cpu" and itemsize == 2 else 0
+
+
 def tile_bytes(head: HeadShape, rows: int) -> int:
     columns = min(tiling_for(head.device).columns, head.scanned_columns)
     return rows * columns * _tile_itemsize(head)
@@ -154,7 +159,14 @@ def _scratch_bytes(head: HeadShape, chunk: int, top_k: int) -> int:
     if head.device != "cpu":
         # The allocator may hand out a block up to 1 MiB larger than was asked.
         return eager + 2 * MIB
-    matmul = head.threads * (192 * KIB + chunk * KIB)
+    matmul = matmul_code_bytes(head.device, head.itemsize)
+    if matmul:
+        # oneDNN's packed weights and float32 sums, which grow for a long, deep matmul.
+        deep = chunk > 512 and head.hidden_size > 2048
+        weights = 128 * min(head.hidden_size, 1024)
+        matmul += head.threads * (
+            weights + (2 * MIB if deep else 256 * min(chunk, 256))
+        )
     # torch.topk copies a row into (value, index) pairs.
     searched = top_k * BLOCK
     if not tiling.searches_blocks(top_k):

@@ -7,6 +7,8 @@ BLOCK = 32
 # The matmul sees a power of two of rows, or a multiple of this. Its library keeps
 # a kernel for each shape, so arbitrary row counts would grow memory without end.
 ROW_STEP = 32
+# Keeps a tile within the 32-bit indices of a GPU kernel.
+MAX_ROWS = 32768
 
 
 @dataclass(frozen=True)
@@ -47,5 +49,5 @@ def padded_rows(rows: int) -> int:
 def usable_rows(chunk_rows: int) -> int:
     """The largest matmul within `chunk_rows`."""
     if chunk_rows >= ROW_STEP:
-        return chunk_rows // ROW_STEP * ROW_STEP
+        return min(chunk_rows, MAX_ROWS) // ROW_STEP * ROW_STEP
     return 1 << (max(chunk_rows, 1).bit_length() - 1)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from admission.cost.scoring import HeadShape, exchange_row_bytes, tile_bytes
-from admission.scoring.ranks import Ranks, check_room, together
+from admission.scoring.failures import check_room
+from admission.scoring.ranks import Ranks, confirm
 from admission.scoring.scorer import Job
 
 
@@ -23,22 +24,21 @@ def _exchange(job: Job, rows: slice, ranks: Ranks) -> None:
         parts = [peak, total, job.logits[rows]]
     else:
         parts = [peak, total, job.logits[rows, 1:], job.top_ids[rows], rank]
-    with together(ranks):
-        # Floats travel as their bits, so that one collective carries everything.
-        sent = torch.cat([part.view(torch.int32) for part in parts], dim=1)
-        # A backend may gather into a buffer of its own first.
-        check_room(2 * ranks.size * sent.nbytes, sent.device)
+    # Floats travel as their bits, so that one collective carries everything.
+    sent = torch.cat([part.view(torch.int32) for part in parts], dim=1)
+    # A backend may gather into a buffer of its own first.
+    check_room(2 * ranks.size * sent.nbytes, sent.device)
+    confirm(ranks)
     received = ranks.all_gather(sent).view(ranks.size, *sent.shape)
-    with together(ranks):
-        pieces = received.split([part.shape[1] for part in parts], dim=2)
-        peaks, totals, logits = (piece.view(torch.float32) for piece in pieces[:3])
-        peak.copy_(peaks.amax(dim=0))
-        total.copy_((totals * (peaks - peak).exp()).sum(dim=0))
-        if job.top_ids is None:
-            job.logits[rows] = logits.sum(dim=0)
-        else:
-            job.logits[rows, 1:], job.top_ids[rows] = _best(logits, pieces[3])
-            rank.copy_(pieces[4].sum(dim=0))
+    pieces = received.split([part.shape[1] for part in parts], dim=2)
+    peaks, totals, logits = (piece.view(torch.float32) for piece in pieces[:3])
+    peak.copy_(peaks.amax(dim=0))
+    total.copy_((totals * (peaks - peak).exp()).sum(dim=0))
+    if job.top_ids is None:
+        job.logits[rows] = logits.sum(dim=0)
+    else:
+        job.logits[rows, 1:], job.top_ids[rows] = _best(logits, pieces[3])
+        rank.copy_(pieces[4].sum(dim=0))
 
 
 def _best(logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:

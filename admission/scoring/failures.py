@@ -1,4 +1,6 @@
-"""Tells a failed allocation, which a smaller chunk may cure, from any other error."""
+"""Failed allocations: telling them from other errors, and having them in time."""
+
+import mmap
 
 import torch
 
@@ -23,3 +25,15 @@ def is_allocation_failure(exc: BaseException) -> bool:
     if not isinstance(exc, RuntimeError) or _UNSUPPORTED in str(exc):
         return False
     return any(message in str(exc) for message in _MESSAGES)
+
+
+def check_room(num_bytes: int, device: torch.device) -> None:
+    """Fail now if `num_bytes` are not free, ahead of code that cannot fail cleanly."""
+    if device.type != "cpu":
+        torch.empty(num_bytes, dtype=torch.uint8, device=device)
+    elif num_bytes:
+        # Not through malloc, whose spare memory is no use to code that maps its own.
+        try:
+            mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE).close()
+        except OSError as error:
+            raise MemoryError(f"{num_bytes} bytes are not free") from error

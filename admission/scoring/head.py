@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from admission.cost.scoring import matmul_code_bytes
+from admission.scoring.failures import check_room
+
 
 @dataclass(frozen=True, eq=False)
 class Head:
@@ -20,6 +23,7 @@ class Head:
     def write_logits(self, hidden: Tensor, start: int, out: Tensor) -> None:
         """Fill `out` with the shard's logits from column `start` on."""
         columns = slice(start, start + out.shape[1])
+        check_room(matmul_code_bytes(out.device.type, out.element_size()), out.device)
         if self.bias is None:
             torch.mm(hidden, self.weight[columns].T, out=out)
         else:

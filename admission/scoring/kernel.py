@@ -1,16 +1,12 @@
-"""The one pass over a tile of logits, and its compiled form."""
+"""What is kept of a tile of logits: one definition, compiled or run as it is."""
 
-import logging
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from admission.cost.tiling import BLOCK, tiling_for
-
-logger = logging.getLogger(__name__)
+from admission.cost.tiling import tiling_for
 
 Kernel = Callable[..., tuple[Tensor, ...]]
 
@@ -54,40 +50,3 @@ def eager_kernel(*arguments: Tensor) -> tuple[Tensor, ...]:
     slices = zip(*(argument.split(step) for argument in arguments), strict=True)
     parts = [reduce_tile(*rows) for rows in slices]
     return tuple(torch.cat(outputs) for outputs in zip(*parts, strict=True))
-
-
-@cache
-def compiled_kernel(dtype: torch.dtype, device: torch.device) -> Kernel:
-    """`reduce_tile` for contiguous tiles of any size, compiled here and never again."""
-    tiling = tiling_for(device.type)
-    # The sizes only guide the compiler. They differ, or it would take them as equal.
-    rows, num_blocks = 72, tiling.columns // BLOCK
-    blocks = torch.zeros(rows, num_blocks, BLOCK, dtype=dtype, device=device)
-    target = torch.zeros(rows, dtype=torch.float32, device=device)
-    example = (blocks, target, *Sums.start(rows, device))
-    for tensor in example:
-        torch._dynamo.mark_dynamic(tensor, 0)
-    torch._dynamo.mark_dynamic(blocks, 1)
-    options = {
-        "cpp.dynamic_threads": True,
-        # A row's sums must not depend on how many rows are beside it.
-        "split_reductions": False,
-        # One kernel is not worth a pool of compiler processes.
-        "compile_threads": 1,
-    }
-    try:
-        function = torch.compile(
-            reduce_tile, fullgraph=True, dynamic=False, options=options
-        )
-        kernel = function.aot_compile((example, {}))  # type: ignore[attr-defined]
-        # The guards would refuse one row, another thread count or another grad mode,
-        # none of which the generated code depends on.
-        kernel.disable_guard_check()
-        kernel(*example)
-    except Exception as error:
-        logger.warning(
-            "vllm-admission: scoring is slower, as its kernel did not compile: %s",
-            str(error).strip().partition("\n")[0],
-        )
-        return eager_kernel
-    return kernel

@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from admission.cost.scoring import HeadShape, logits_bytes
+from admission.cost.scoring import HeadShape, logits_bytes, matmul_code_bytes
 from admission.cost.tiling import padded_rows
+from admission.scoring.compiler import compiled_kernel
+from admission.scoring.failures import check_room
 from admission.scoring.head import locate
-from admission.scoring.kernel import compiled_kernel
-from admission.scoring.ranks import ONE_RANK, Ranks, check_room, together
+from admission.scoring.ranks import ONE_RANK, Ranks, confirm
 from admission.scoring.scan import Scan
 from admission.scoring.scorer import Job, Scorer
 
@@ -38,12 +39,12 @@ class LogitsScorer(Scorer):
 
     def _fill(self, job: Job) -> None:
         for chunk in job.chunks():
-            if self.ranks.size > 1:
-                with together(self.ranks):
-                    rows = padded_rows(len(job.rows[chunk]))
-                    check_room(logits_bytes(self.shape, rows), job.hidden.device)
-            with together(self.ranks):
-                self._scan(job, chunk)
+            # Neither the model's gather nor its matmul survives a failed allocation.
+            needed = logits_bytes(self.shape, padded_rows(len(job.rows[chunk])))
+            needed += matmul_code_bytes(self.shape.device, self.shape.itemsize)
+            check_room(needed, job.hidden.device)
+            confirm(self.ranks)
+            self._scan(job, chunk)
 
     def _scan(self, job: Job, chunk: slice) -> None:
         logits = self.logits_fn(job.padded_hidden(chunk))

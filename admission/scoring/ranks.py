@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from admission.scoring.failures import is_allocation_failure
 
-_BROKEN, _OUT_OF_MEMORY, _DONE = range(3)
+_BROKEN, _OUT_OF_MEMORY, _WELL = range(3)
 
 
 class Ranks(Protocol):
@@ -42,24 +41,34 @@ class OneRank:
 ONE_RANK = OneRank()
 
 
+class PeerError(RuntimeError):
+    """Scoring failed on another rank."""
+
+
+class PeerMemoryError(PeerError, MemoryError):
+    """Another rank ran out of memory."""
+
+
 @contextmanager
 def together(ranks: Ranks) -> Iterator[None]:
-    """Raise on every rank if the block raised on any, so that none waits for it."""
-    if ranks.size == 1:
-        yield
-        return
+    """Raise on every rank if the block raises on any.
+
+    A rank that fails says so once. The others hear it at the end of the block, or
+    sooner at `confirm`, which must come before each collective on the device.
+    """
     try:
         yield
+    except PeerError:
+        raise
     except Exception as error:
         ranks.least(_OUT_OF_MEMORY if is_allocation_failure(error) else _BROKEN)
         raise
-    worst = ranks.least(_DONE)
+    confirm(ranks)
+
+
+def confirm(ranks: Ranks) -> None:
+    worst = ranks.least(_WELL)
     if worst == _OUT_OF_MEMORY:
-        raise MemoryError("another tensor-parallel rank ran out of memory in scoring")
+        raise PeerMemoryError("another tensor-parallel rank ran out of memory")
     if worst == _BROKEN:
-        raise RuntimeError("scoring failed on another tensor-parallel rank")
-
-
-def check_room(num_bytes: int, device: torch.device) -> None:
-    """Fail now if the next collective could not allocate: inside it is too late."""
-    torch.empty(num_bytes, dtype=torch.uint8, device=device)
+        raise PeerError("scoring failed on another tensor-parallel rank")

@@ -90,11 +90,7 @@ class Scorer(ABC):
             ids = hidden.new_empty(len(rows), 1 + top_k, dtype=torch.int32)
             logits = torch.empty_like(ids, dtype=torch.float32)
             sums = Sums.start(len(rows), hidden.device)
-        job = Job(hidden, rows, targets, chunk_rows, logits, ids[:, 1:], sums)
-        if len(rows):
-            self._fill(job)
-        with together(self.ranks):
-            self._normalise(job)
+            self._run(Job(hidden, rows, targets, chunk_rows, logits, ids[:, 1:], sums))
             unknown = self._unknown(targets)
             ids[:, 0] = targets
             logits[:, 0].masked_fill_(unknown, -torch.inf)
@@ -110,23 +106,20 @@ class Scorer(ABC):
         with together(self.ranks):
             logits = hidden.new_zeros(token_ids.shape, dtype=torch.float32)
             sums = Sums.start(len(rows), hidden.device)
-        job = Job(hidden, rows, token_ids, chunk_rows, logits, None, sums)
-        if len(rows):
-            self._fill(job)
-        with together(self.ranks):
-            self._normalise(job)
+            self._run(Job(hidden, rows, token_ids, chunk_rows, logits, None, sums))
             logits.masked_fill_(self._unknown(token_ids), -torch.inf)
         return logits
 
     def _agree_on(self, chunk_rows: int) -> int:
         # The chunk sets the number of collectives, so it must be the same everywhere.
-        if self.ranks.size > 1:
-            chunk_rows = self.ranks.least(chunk_rows)
+        chunk_rows = self.ranks.least(chunk_rows)
         if chunk_rows < 1:
             raise ValueError(f"chunk_rows must be at least 1, not {chunk_rows}")
         return usable_rows(chunk_rows)
 
-    def _normalise(self, job: Job) -> None:
+    def _run(self, job: Job) -> None:
+        if len(job.rows):
+            self._fill(job)
         if not self.raw_logits:
             job.logits.sub_(job.sums.peak[:, None]).sub_(job.sums.total.log()[:, None])
 

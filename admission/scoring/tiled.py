@@ -5,10 +5,11 @@ from functools import partial
 import torch
 
 from admission.cost.scoring import HeadShape, target_row_bytes, tile_bytes
+from admission.scoring.compiler import compiled_kernel
 from admission.scoring.exchange import merge_shards
+from admission.scoring.failures import check_room
 from admission.scoring.head import Head
-from admission.scoring.kernel import compiled_kernel
-from admission.scoring.ranks import ONE_RANK, Ranks, check_room, together
+from admission.scoring.ranks import ONE_RANK, Ranks, confirm
 from admission.scoring.scan import Scan
 from admission.scoring.scorer import Job, Scorer
 
@@ -36,21 +37,20 @@ class TiledScorer(Scorer):
     def _fill(self, job: Job) -> None:
         if job.top_ids is not None:
             self._find_target_logits(job)
-        with together(self.ranks):
-            self._scan(job)
+        self._scan(job)
         if self.ranks.size > 1:
             merge_shards(job, self.shape, self.ranks)
 
     def _find_target_logits(self, job: Job) -> None:
         """A rank can be counted during the scan only if its logit is known before."""
-        with together(self.ranks):
-            logits = torch.empty_like(job.sums.peak)
-            room = tile_bytes(self.shape, job.largest_chunk)
-            for rows in job.chunks(max(1, room // target_row_bytes(self.shape))):
-                logits[rows] = self.head.target_logits(
-                    job.hidden, job.rows[rows], job.asked[rows]
-                )
-            check_room(logits.nbytes, logits.device)
+        logits = torch.empty_like(job.sums.peak)
+        room = tile_bytes(self.shape, job.largest_chunk)
+        for rows in job.chunks(max(1, room // target_row_bytes(self.shape))):
+            logits[rows] = self.head.target_logits(
+                job.hidden, job.rows[rows], job.asked[rows]
+            )
+        check_room(logits.nbytes, logits.device)
+        confirm(self.ranks)
         job.logits[:, 0] = self.ranks.all_reduce(logits)
 
     def _scan(self, job: Job) -> None:

@@ -1,11 +1,36 @@
-"""What the plugin adds to vLLM's front-end process."""
+"""What the plugin adds to the process that takes requests: `LLM` or an API server."""
 
-SEAMS: tuple[str, ...] = ()
+import functools
+
+from admission.engine import seams
+from admission.engine.frontend import (
+    inputs,
+    logprobs,
+    offline,
+    online,
+    outputs,
+    token_text,
+)
+
+SEAMS = tuple(
+    seam
+    for part in (inputs, logprobs, offline, online, outputs, token_text)
+    for seam in part.SEAMS
+)
 
 
 def install() -> None:
-    """Wrap the front end's seams."""
+    seams.require(SEAMS)
+    inputs.install()
+    outputs.install()
+    offline.install()
+    online.install(_install_routes)
 
 
-def install_core() -> None:
-    """Guard the engine core against front ends that skip `install`."""
+@functools.cache
+def _install_routes() -> None:
+    # Not sooner: `LLM` has no need of vLLM's HTTP stack.
+    from admission.engine.frontend import routes
+
+    seams.require(routes.SEAMS)
+    routes.install()

@@ -1,0 +1,62 @@
+"""How many bytes a step may use, learnt from the workers' reports."""
+
+import math
+
+from admission.controller.plan import StepReport
+from admission.policy import Memory
+
+# Peaks are not exact: allocators round up, and other threads allocate too.
+MEASUREMENT_SLACK_BYTES = 4 << 20
+# A larger error ends in a failed allocation, and the ceiling deals with that.
+MAX_CORRECTION = 2.0
+CORRECTION_DECAY = 0.98
+REGROWTH = 1.5
+MIN_REGROWTH_BYTES = 64 << 10
+
+
+def is_underestimate(report: StepReport) -> bool:
+    return report.measured_bytes > report.estimated_bytes + MEASUREMENT_SLACK_BYTES
+
+
+class Budget:
+    """Until the first reading, only the policy's cap applies."""
+
+    def __init__(
+        self, headroom_bytes: float = math.inf, reserve_bytes: int = 0
+    ) -> None:
+        self.headroom_bytes = headroom_bytes
+        self._reserve_bytes = reserve_bytes
+        self._startup_bytes = headroom_bytes + reserve_bytes
+        self._correction = 1.0
+        self._ceiling_bytes = math.inf
+
+    @property
+    def is_recovering(self) -> bool:
+        return self._ceiling_bytes != math.inf
+
+    def step_bytes(self, memory: Memory) -> float:
+        return min(self._steady_bytes(memory), self._ceiling_bytes)
+
+    def capacity_bytes(self, memory: Memory) -> float:
+        """What a request could have if it were alone. No passing reading moves it."""
+        return min(self._startup_bytes, memory.budget or math.inf)
+
+    def learn(self, report: StepReport, memory: Memory) -> None:
+        self.headroom_bytes = report.headroom_bytes
+        self._correction = max(self._correction * CORRECTION_DECAY, 1.0)
+        if is_underestimate(report):
+            ratio = report.measured_bytes / max(report.estimated_bytes, 1)
+            self._correction = min(max(self._correction, ratio), MAX_CORRECTION)
+
+        if report.failed_allocations:
+            # The step may have been far below the budget, and still too large.
+            failed_bytes = report.estimated_bytes or math.inf
+            self._ceiling_bytes = min(self.step_bytes(memory), failed_bytes) / 2
+        elif self.is_recovering:
+            grown = max(self._ceiling_bytes * REGROWTH, MIN_REGROWTH_BYTES)
+            recovered = grown >= self._steady_bytes(memory)
+            self._ceiling_bytes = math.inf if recovered else grown
+
+    def _steady_bytes(self, memory: Memory) -> float:
+        room = max(memory.headroom_share * self.headroom_bytes, self._reserve_bytes)
+        return min(room, memory.budget or math.inf) / self._correction

@@ -1,0 +1,52 @@
+"""Why a request is not served, in words that its sender can act on."""
+
+from typing import NamedTuple
+
+from admission.controller.claims import Ticket
+from admission.sizes import format_size
+
+
+class Refusal(NamedTuple):
+    reason: str  # the metric's label
+    message: str
+    retryable: bool
+
+
+def too_large(ticket: Ticket, needed: int, available: float, is_cap: bool) -> Refusal:
+    remedies = []
+    if ticket.demand.top_k or ticket.demand.sampling.logprobs_width > 1:
+        remedies.append("ask for fewer logprobs a token")
+    if ticket.demand.outputs and ticket.min_rows > 1:
+        remedies.append(f"shorten the {ticket.min_rows} tokens that must share a step")
+    remedies.append(
+        "raise memory.budget in the policy"
+        if is_cap
+        else "leave the engine more memory beside its KV cache"
+    )
+    return Refusal(
+        "device_memory",
+        f"the smallest step of this request needs {format_size(needed)} of device "
+        f"memory, and {format_size(int(available))} is available: "
+        f"{', or '.join(remedies)}",
+        retryable=False,
+    )
+
+
+def waited_too_long(max_wait: float, needed: int, budget: float) -> Refusal:
+    return Refusal(
+        "wait_limit",
+        f"this request needs {format_size(needed)} of the {format_size(int(budget))} "
+        f"that a step may use, and others held it for over {max_wait:g} s: "
+        "retry later, or raise queue.max_wait in the policy",
+        retryable=True,
+    )
+
+
+def out_of_memory(needed: int, headroom: float) -> Refusal:
+    return Refusal(
+        "out_of_memory",
+        f"the smallest step of this request needs {format_size(needed)} of device "
+        f"memory, which could not be allocated ({format_size(int(headroom))} was "
+        "reported free): retry once the device has memory again",
+        retryable=True,
+    )

@@ -1,0 +1,123 @@
+"""Sharing one step's budget among the requests that want rows in it."""
+
+from bisect import bisect_left
+from functools import partial
+from typing import NamedTuple
+
+from admission.controller.claims import Claim, Ticket
+from admission.cost.sampler import Sampling, sampler_bytes
+from admission.cost.scoring import full_speed_rows, scoring_bytes
+from admission.cost.step import Load, Output, Shapes, largest_chunk
+from admission.policy import Scoring
+
+# Chunks drop below full speed only to leave a step room for this many rows.
+USEFUL_STEP_ROWS = 1024
+# Starting one more prompt for fewer rows than this only ties up KV blocks.
+USEFUL_SHARE_ROWS = 64
+# From here on, the sampler's kernel launches are small beside its work.
+USEFUL_SAMPLER_ROWS = 32
+
+
+class Grant(NamedTuple):
+    sample_rows: int
+    scoring_rows: int
+
+
+def load_bytes(shapes: Shapes, load: Load, sampler_rows: int, chunk_rows: int) -> int:
+    """The larger workspace of the two stages, at these chunk sizes."""
+    cost = sampler_bytes(shapes.sampler, load.sampling, load.sample_rows, sampler_rows)
+    if not (rows := load.scoring_rows):
+        return cost
+    return max(
+        cost, scoring_bytes(shapes.head, rows, min(chunk_rows, rows), load.top_k)
+    )
+
+
+def preferred_chunk(shapes: Shapes, scoring: Scoring, top_k: int) -> int:
+    return scoring.max_chunk_rows or full_speed_rows(shapes.head, top_k)
+
+
+class StepBudget:
+    """Grants rows, first come first served.
+
+    The first claim always gets its smallest step, even above the budget, so
+    that the engine keeps moving and reports keep coming.
+    """
+
+    def __init__(self, shapes: Shapes, budget_bytes: float, scoring: Scoring) -> None:
+        self._shapes = shapes
+        self._budget_bytes = budget_bytes
+        self._scoring = scoring
+        self._load = Load()
+        self._grants: dict[str, Grant] = {}
+        self._chunk_rows: dict[int, int] = {}
+        self._sampler_rows: dict[Sampling, int] = {}
+
+    def fits(self, load: Load) -> bool:
+        if load.scoring_rows > (self._scoring.max_rows_per_step or load.scoring_rows):
+            return False
+        chunk_rows = self.least_chunk(load.top_k) if load.scoring_rows else 0
+        sampler_rows = self._least_sampler_chunk(load.sampling)
+        workspace = load_bytes(self._shapes, load, sampler_rows, chunk_rows)
+        results = load.result_bytes * self._shapes.steps_in_flight
+        return workspace + results <= self._budget_bytes
+
+    def grant(self, claim: Claim, ticket: Ticket) -> int | None:
+        """The scoring rows that the claim may have, or None if it must sit out.
+
+        A request may claim again. That replaces its grant, and never for the worse.
+        """
+        demand, wanted = ticket.demand, claim.scoring_rows
+        assured = None
+        if held := self._grants.pop(claim.req_id, None):
+            self._load = demand.added_to(self._load, *(-rows for rows in held))
+            if claim.sample_rows <= held.sample_rows and (
+                held.scoring_rows or not wanted
+            ):
+                assured = min(wanted, held.scoring_rows)
+        if assured is None and not self._grants:
+            assured = min(wanted, ticket.min_rows)
+
+        with_rows = partial(demand.added_to, self._load, claim.sample_rows)
+        rows = wanted
+        if assured != wanted and not self.fits(with_rows(wanted)):
+            least = self._least_rows(claim, ticket) if assured is None else assured
+            if assured is None and not self.fits(with_rows(least)):
+                return None
+            more = range(least + 1, wanted)
+            rows = least + bisect_left(
+                more, True, key=lambda n: not self.fits(with_rows(n))
+            )
+
+        self._load = with_rows(rows)
+        self._grants[claim.req_id] = Grant(claim.sample_rows, rows)
+        return rows
+
+    def _least_rows(self, claim: Claim, ticket: Ticket) -> int:
+        useful = USEFUL_SHARE_ROWS if self._load.scoring_rows else 1
+        return min(claim.scoring_rows, max(ticket.min_rows, useful))
+
+    def least_chunk(self, top_k: int) -> int:
+        """The chunk below which a prompt is split rather than slowed down."""
+        if top_k not in self._chunk_rows:
+            head = self._shapes.head
+            rows = preferred_chunk(self._shapes, self._scoring, top_k)
+            useful = Output(top_k).bytes_for(USEFUL_STEP_ROWS)
+            results = min(useful * self._shapes.steps_in_flight, self._budget_bytes / 2)
+            self._chunk_rows[top_k] = largest_chunk(
+                rows,
+                lambda chunk: scoring_bytes(head, chunk, chunk, top_k),
+                self._budget_bytes - results,
+            )
+        return self._chunk_rows[top_k]
+
+    def _least_sampler_chunk(self, sampling: Sampling) -> int:
+        """The chunk below which decoding rows are capped rather than slowed down."""
+        if sampling not in self._sampler_rows:
+            cost = partial(sampler_bytes, self._shapes.sampler, sampling)
+            self._sampler_rows[sampling] = largest_chunk(
+                USEFUL_SAMPLER_ROWS,
+                lambda chunk: cost(chunk, chunk) - cost(chunk, 1),
+                self._budget_bytes / 4,
+            )
+        return self._sampler_rows[sampling]

@@ -1,0 +1,74 @@
+"""Bytes for the whole sampling stage of one step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from admission.cost.sampler import (
+    SamplerShape,
+    Sampling,
+    sample_result_bytes,
+    sampler_bytes,
+)
+from admission.cost.scoring import HeadShape, result_bytes, stock_bytes
+
+# Three int64 indices that find a row and its target, and the target itself.
+_ROW_INDEX_BYTES = 36
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What the cost of any step depends on, fixed when the engine starts."""
+
+    head: HeadShape
+    sampler: SamplerShape
+    # Results stay on the device until their step's output has returned.
+    steps_in_flight: int = 1
+
+
+class Output(NamedTuple):
+    """One kind of prompt score: the top k, or `top_k` token ids named for each row."""
+
+    top_k: int
+    by_id: bool = False
+
+    def bytes_for(self, rows: int) -> int:
+        named_ids = 8 * self.top_k if self.by_id else 0  # [rows, top_k] int64
+        return result_bytes(rows, self.top_k) + rows * (named_ids + _ROW_INDEX_BYTES)
+
+
+class Load(NamedTuple):
+    """A step's rows, reduced to what its cost depends on."""
+
+    sample_rows: int = 0
+    sampling: Sampling = Sampling()
+    scoring_rows: int = 0
+    top_k: int = 0  # the widest
+    score_bytes: int = 0
+
+    @property
+    def result_bytes(self) -> int:
+        return self.score_bytes + sample_result_bytes(self.sampling, self.sample_rows)
+
+
+def stock_step_bytes(shapes: Shapes, load: Load, step_tokens: int) -> int:
+    """Without the plugin, one scoring request has all the step's tokens scored."""
+    rows = load.sample_rows
+    sampling = sampler_bytes(shapes.sampler, load.sampling, rows, rows)
+    scoring = (
+        stock_bytes(shapes.head, step_tokens, load.top_k) if load.scoring_rows else 0
+    )
+    return max(sampling, scoring) + sample_result_bytes(load.sampling, rows)
+
+
+def chunk_sizes(rows: int) -> Iterator[int]:
+    """`rows`, then each power of two below it: kernels see few distinct shapes."""
+    yield rows
+    while rows > 1:
+        rows = 1 << (rows - 1).bit_length() - 1
+        yield rows
+
+
+def largest_chunk(rows: int, cost: Callable[[int], int], limit_bytes: float) -> int:
+    """The largest chunk of at most `rows` that costs no more than the limit, or 1."""
+    return next((size for size in chunk_sizes(rows) if cost(size) <= limit_bytes), 1)

@@ -1,0 +1,68 @@
+"""Turning the plugin on for one engine."""
+
+import functools
+import logging
+
+from vllm.config import VllmConfig
+
+from admission.engine import seams
+from admission.engine.settings import Settings, attach_settings
+from admission.policy_source import PolicySource
+
+logger = logging.getLogger("vllm.admission")
+
+
+def turn_on(
+    vllm_config: VllmConfig, policy_source: PolicySource, scheduler_cls: str | type
+) -> None:
+    if (
+        vllm_config.model_config.runner_type == "pooling"
+        or vllm_config.is_mm_encoder_only
+    ):
+        logger.info("vllm-admission: standing aside; this engine samples no tokens")
+        return
+    if reason := _unsupported(vllm_config):
+        raise ValueError(f"vllm-admission does not support {reason}")
+    config = vllm_config.scheduler_config
+    attach_settings(vllm_config, Settings(policy_source, config.scheduler_cls))
+    config.scheduler_cls = scheduler_cls
+    install_engine_side()
+    _install_front_end()
+
+
+def _unsupported(vllm_config: VllmConfig) -> str | None:
+    parallel = vllm_config.parallel_config
+    if vllm_config.model_config.is_diffusion:
+        return (
+            "diffusion models: they sample a whole canvas with a sampler of their own"
+        )
+    if (
+        parallel.distributed_executor_backend == "external_launcher"
+        and parallel.pipeline_parallel_size > 1
+    ):
+        return (
+            "pipeline parallelism under an external launcher: "
+            "the schedulers of earlier stages cannot learn the last one's headroom"
+        )
+    return None
+
+
+@functools.cache
+def install_engine_side() -> None:
+    """For any process that may go on to build an engine core or a worker."""
+    from admission.engine import core, heartbeat, stats
+    from admission.engine.frontend import parameters
+
+    seams.require(core.SEAMS + heartbeat.SEAMS + stats.SEAMS + parameters.SEAMS)
+    core.install()
+    heartbeat.install()
+    stats.install_core()
+    parameters.install_core()
+
+
+@functools.cache
+def _install_front_end() -> None:
+    from admission.engine import frontend, stats
+
+    stats.install_frontend()
+    frontend.install()

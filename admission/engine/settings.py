@@ -1,0 +1,36 @@
+"""The plugin's part of an engine's config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from admission.engine.messages import WorkerProfile
+from admission.policy_source import PolicySource
+
+
+@dataclass
+class Settings:
+    policy_source: PolicySource
+    # The scheduler that vLLM or the user chose; None is vLLM's default.
+    base_scheduler_cls: str | type | None = None
+    # Both are set in the engine core, before it builds the scheduler.
+    profile: WorkerProfile | None = None
+    core_is_in_process: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A config arrives in a new process before the core or worker that it
+        # describes is built, which is earlier than vLLM loads plugins there.
+        from admission.engine.activation import install_engine_side
+
+        self.__dict__.update(state)
+        install_engine_side()
+
+
+def attach_settings(vllm_config: Any, settings: Settings) -> None:
+    # An undeclared attribute is pickled along but stays out of the compile hash.
+    # `scheduler_config` is shared by the copies that vLLM makes of its config.
+    vllm_config.scheduler_config.admission_settings = settings
+
+
+def settings_of(vllm_config: Any) -> Settings | None:
+    """None if this engine has the plugin off."""
+    return getattr(vllm_config.scheduler_config, "admission_settings", None)

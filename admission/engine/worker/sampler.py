@@ -1,0 +1,149 @@
+"""Runs vLLM's sampler on row chunks, and survives its failed allocations."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.v1.sample.ops import topk_topp_triton
+from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+from admission.cost.sampler import SamplerShape
+from admission.cost.scoring import HeadShape
+from admission.engine.seams import wrap
+from admission.engine.worker.stage import SamplingStage
+from admission.scoring import is_allocation_failure
+
+SEAMS = (
+    *(
+        f"vllm.v1.worker.gpu.sample.sampler:Sampler.{name}"
+        for name in (
+            "sample",
+            "logits_processors",
+            "return_sampling_mask",
+            "use_flashinfer",
+        )
+    ),
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.batch_sharder",
+    "vllm.v1.worker.gpu.model_states.interface:ModelState.compute_sample_logits",
+)
+
+
+def shape_of(runner: Any, head: HeadShape) -> SamplerShape:
+    sampler = runner.sampler
+    if not topk_topp_triton.is_supported(head.vocab_size):
+        filter_method = "sort"
+    else:
+        filter_method = "flashinfer" if sampler.use_flashinfer else "in_place"
+    speculates = runner.rejection_sampler is not None
+    return SamplerShape(
+        head.vocab_size,
+        head.itemsize,
+        head.tp_size,
+        head.device,
+        filter_method,
+        always_processed=_has_own_state(sampler)
+        or speculates
+        or envs.VLLM_BATCH_INVARIANT,
+        processed_logprobs=sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES,
+        chunkable=type(sampler) is Sampler
+        and not (speculates or sampler.return_sampling_mask or runner.batch_sharder),
+    )
+
+
+def guard(runner: Any, stage: SamplingStage) -> None:
+    if stage.shapes.sampler.chunkable:
+        wrap(runner.sampler, "sample")(
+            partial(_sample_in_chunks, runner.sampler, stage)
+        )
+    if runner.batch_sharder is None:  # its collectives run through the whole call
+        wrap(runner, "sample")(partial(_sample_or_void, runner, stage))
+    if stage.ranks.size > 1:
+        wrap(runner.model_state, "compute_sample_logits")(_gather_or_stop)
+
+
+def _has_own_state(sampler: Any) -> bool:
+    """Whether sampling a row twice might advance something twice."""
+    parts = (sampler, *sampler.logits_processors)
+    return type(sampler) is not Sampler or not all(
+        type(part).__module__.startswith("vllm.") for part in parts
+    )
+
+
+def _sample_in_chunks(
+    sampler: Any,
+    stage: SamplingStage,
+    sample: Callable[..., Any],
+    logits: torch.Tensor,
+    *per_row: Any,
+    return_logprobs: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """vLLM copies the logits before it changes them, so a chunk can be redone."""
+    rows = len(logits)
+    if not stage.shapes.sampler.can_chunk(return_logprobs):
+        return sample(logits, *per_row, return_logprobs=return_logprobs)
+    tokens: list[torch.Tensor] = []
+
+    def sample_the_rest(chunk_rows: int) -> torch.Tensor:
+        for start in range(sum(map(len, tokens)), rows, chunk_rows):
+            chunk = [
+                values[start : start + chunk_rows] for values in (logits, *per_row)
+            ]
+            tokens.append(sample(*chunk, return_logprobs=return_logprobs)[0])
+        return tokens[0] if len(tokens) == 1 else torch.cat(tokens)
+
+    chunk_rows = stage.plan.sampler_chunk_rows if stage.plan else rows
+    # FlashInfer draws from the device's generator, which all ranks must advance alike.
+    shares_draws = sampler.use_flashinfer and stage.ranks.size > 1
+    if shares_draws or _has_own_state(sampler):
+        return sample_the_rest(chunk_rows), logits
+    if (sampled := stage.attempt_ever_smaller(sample_the_rest, chunk_rows)) is None:
+        raise MemoryError("no memory to sample even one row")
+    return sampled, logits
+
+
+def _sample_or_void(
+    runner: Any,
+    stage: SamplingStage,
+    sample: Callable[..., Any],
+    hidden: torch.Tensor,
+    batch: InputBatch,
+    grammar_output: Any,
+) -> Any:
+    """On failure, return placeholders: the scheduler drops them and redoes the step."""
+    work = partial(sample, hidden, batch, grammar_output)
+    has_peers = stage.ranks.size > 1
+    if has_peers and stage.plan is None:
+        return work()  # the ranks do not confer in this step, so none may differ
+
+    result = None if stage.is_hopeless else stage.attempt(work)
+    if stage.ranks.least(result is not None):
+        return result
+    if has_peers:
+        runner.sampler.use_flashinfer = False  # the generators may now be out of step
+    stage.sampling_failed = True
+    sampled, rejected = get_num_sampled_and_rejected(
+        batch.seq_lens.new_ones(batch.num_reqs),
+        batch.seq_lens,
+        batch.cu_num_logits,
+        batch.idx_mapping,
+        runner.req_states.prefill_len.gpu,
+    )
+    tokens = hidden.new_zeros(batch.num_reqs, 1, dtype=torch.int64)
+    return SamplerOutput(tokens, None, None, sampled, rejected), sampled, rejected
+
+
+def _gather_or_stop(compute: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
+    """The other ranks are inside the gather. Recovering would leave them there."""
+    try:
+        return compute(hidden)
+    except (RuntimeError, MemoryError) as error:
+        if is_allocation_failure(error):
+            raise RuntimeError(
+                "ran out of memory in vLLM's gather of logits"
+            ) from error
+        raise

@@ -1,0 +1,148 @@
+"""vLLM's real API server, called in process, on an engine core that makes up scores."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
+
+# Ids, logprobs and ranks for rows with these targets, each with k more entries.
+Scores = Callable[[list[int], int], tuple[np.ndarray, np.ndarray, np.ndarray]]
+
+
+class SyntheticCore:
+    """Answers each request at once, generating its prompt's tokens over again."""
+
+    def __init__(self, scores: Scores, vocab_size: int) -> None:
+        self.scores = scores
+        self.vocab_size = vocab_size
+        self.resources = SimpleNamespace(engine_dead=False)
+        self.engine_ranks_managed = [0]
+        self.added: list[Any] = []
+        self.aborted: list[str] = []
+        self.outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
+        # Otherwise requests stay in `added` until `answer` is called.
+        self.answers_at_once = True
+
+    def answer(self, request: Any) -> None:
+        params, prompt = request.sampling_params, list(request.prompt_token_ids)
+        for step in range(params.max_tokens):
+            token = prompt[step % len(prompt)]
+            output = EngineCoreOutput(request.request_id, [token])
+            if step == 0 and params.prompt_logprobs is not None:
+                targets = prompt[1 + (params.prompt_logprob_start or 0) :]
+                arrays = self._rows(targets, params.prompt_logprobs)
+                tensors = LogprobsTensors(*map(torch.from_numpy, arrays))
+                output.new_prompt_logprobs_tensors = tensors
+            if step == params.max_tokens - 1:
+                output.finish_reason = FinishReason.LENGTH
+            packed = None
+            if params.num_logprobs is not None:
+                packed = LogprobsLists(*self._rows([token], params.num_logprobs))
+            self.outputs.put_nowait(
+                EngineCoreOutputs(outputs=[output], packed_logprobs=packed)
+            )
+
+    def _rows(self, targets: list[int], top_k: int) -> tuple[np.ndarray, ...]:
+        return self.scores(targets, self.vocab_size if top_k == -1 else top_k)
+
+    async def add_request_async(self, request: Any) -> None:
+        if self.answers_at_once:
+            self.answer(request)
+        else:
+            self.added.append(request)
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        self.aborted += request_ids
+
+    async def get_output_async(self) -> EngineCoreOutputs:
+        return await self.outputs.get()
+
+    async def get_supported_tasks_async(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        pass
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: dict[bytes, bytes]
+    body: bytes
+
+
+@dataclass
+class SyntheticServer:
+    app: Any
+    engine: AsyncLLM
+    core: SyntheticCore
+
+    async def call(
+        self,
+        path: str,
+        body: dict[str, Any] | bytes | None = None,
+        *,
+        gone: asyncio.Event | None = None,
+        read: Callable[[bytes], Awaitable[None]] | None = None,
+    ) -> Reply:
+        """POST `body`, or GET. The client leaves when `gone` is set.
+
+        If `read` is given, it gets the response's pieces instead of the reply.
+        """
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        incoming = [{"type": "http.request", "body": content}]
+        start: dict[str, Any] = {}
+        pieces = []
+
+        async def receive() -> dict[str, Any]:
+            if incoming:
+                return incoming.pop()
+            await (gone or asyncio.Event()).wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message: dict[str, Any]) -> None:
+            if message["type"] == "http.response.start":
+                start.update(message)
+            elif read is not None:
+                await read(message["body"])
+            else:
+                pieces.append(message["body"])
+
+        scope = {
+            "type": "http",
+            "scheme": "http",
+            "method": "GET" if body is None else "POST",
+            "path": path,
+            "query_string": b"",
+            "headers": [(b"content-type", b"application/json")],
+        }
+        await self.app(scope, receive, send)
+        return Reply(start["status"], dict(start["headers"]), b"".join(pieces))
+
+
+async def synthetic_server(model: str, scores: Scores, *flags: str) -> SyntheticServer:
+    """What `vllm serve MODEL FLAGS` builds, but for the engine core and the socket."""
+    parser = make_arg_parser(FlexibleArgumentParser())
+    args = parser.parse_args(["--model", model, "--disable-log-stats", *flags])
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
+    core = SyntheticCore(scores, config.model_config.get_vocab_size())
+    with mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=core):
+        engine = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+    app = build_app(args, ("generate",), engine.model_config)
+    await init_app_state(engine, app.state, args, ("generate",))
+    return SyntheticServer(app, engine, core)

@@ -1,0 +1,247 @@
+"""The gate in vLLM's real app, on a core that answers only when told to."""
+
+import asyncio
+import json
+import tracemalloc
+
+import pytest
+from vllm.outputs import RequestError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+
+from admission.cost.host import host_bytes
+from admission.engine.frontend.state import front_ends
+
+ROUTE = "/v1/completions"
+BUDGET = "memory: {host_budget: 4MiB}\n"
+PROMPT = list(range(300, 1100))
+LARGE = {"prompt": PROMPT, "prompt_logprobs": 20, "max_tokens": 1}  # over half of it
+SMALL = LARGE | {"prompt": PROMPT[:10]}
+CHAT = {"messages": [{"role": "user", "content": "ab " * 300}], "max_tokens": 1}
+HUGE = LARGE | {"prompt_logprobs": -1}
+
+
+@pytest.fixture(scope="module")
+def shared(serve):
+    return serve(BUDGET, "--scheduling-policy=priority")
+
+
+@pytest.fixture
+def server(shared):
+    shared.core.answers_at_once = False
+    shared.core.added.clear()
+    shared.core.aborted.clear()
+    yield shared
+    assert (gate(shared).held_bytes, gate(shared).waiting) == (0, [])
+    assert not shared.engine.output_processor.request_states
+
+
+def gate(server):
+    return front_ends[server.engine.input_processor].gate
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
+
+
+async def start(server, body, path=ROUTE, **options):
+    """A call in progress, once it has reached the engine or the gate's queue."""
+
+    def arrivals():
+        return len(server.core.added) + len(gate(server).waiting)
+
+    before = arrivals()
+    task = asyncio.create_task(server.call(path, body, **options))
+    await until(lambda: arrivals() > before or task.done())
+    return task
+
+
+async def finish(server, *tasks):
+    server.core.answers_at_once = True
+    for request in server.core.added:
+        server.core.answer(request)
+    return [reply.status for reply in await asyncio.gather(*tasks)]
+
+
+async def edit_policy(server, text):
+    front = front_ends[server.engine.input_processor]
+    old = front.gate.policy
+    front.policy_source.path.write_text(text)
+    await until(lambda: front.gate.policy is not old)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (ROUTE, HUGE),
+        (ROUTE, LARGE | {"n": 2}),
+        (ROUTE, LARGE | {"prompt": [PROMPT, PROMPT]}),
+        (ROUTE, {"prompt": PROMPT, "echo": True, "logprobs": 50}),
+        (ROUTE, {"prompt": PROMPT, "echo": True, "logprobs": 20, "stream": True}),
+        (ROUTE, {"prompt": [5], "logprobs": -1, "max_tokens": 50}),
+        ("/v1/chat/completions", CHAT | {"prompt_logprobs": -1}),
+        ("/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": -1, "n": 9}),
+        (
+            "/v1/chat/completions/batch",
+            {"messages": [CHAT["messages"]] * 2, "logprobs": True, "top_logprobs": 99},
+        ),
+        (
+            "/v1/responses",
+            {
+                "input": "ab",
+                "top_logprobs": 99,
+                "include": ["message.output_text.logprobs"],
+            },
+        ),
+        (
+            "/inference/v1/generate",
+            {"token_ids": PROMPT, "sampling_params": {"prompt_logprobs": -1}},
+        ),
+    ],
+)
+def test_a_call_over_the_budget_never_reaches_the_engine(run, server, path, body):
+    reply = run(server.call(path, body))
+    assert reply.status == 400
+    message = json.loads(reply.body)["error"]["message"]
+    assert message.startswith("vllm-admission: ")
+    assert "(4194304 bytes) is available" in message
+    assert not server.core.added
+
+
+def test_lists_of_prompts_go_in_whole_so_they_cannot_deadlock(run, server):
+    async def scenario():
+        body = LARGE | {"prompt": [PROMPT[:200]] * 4}
+        calls = [await start(server, body) for _ in range(5)]
+        assert (len(server.core.added), len(gate(server).waiting)) == (4, 4)
+        return await finish(server, *calls)
+
+    assert run(scenario()) == [200] * 5
+
+
+def test_small_and_plain_calls_pass_a_waiting_one(run, server):
+    async def scenario():
+        plain = {"prompt": PROMPT[:5], "max_tokens": 1}
+        calls = [await start(server, body) for body in (LARGE, LARGE, SMALL, plain)]
+        assert [len(r.prompt_token_ids) for r in server.core.added] == [800, 10, 5]
+        return await finish(server, *calls)
+
+    assert run(scenario()) == [200] * 4
+
+
+def test_priority_orders_the_waiters(run, server):
+    async def scenario():
+        calls = [await start(server, LARGE | {"priority": p}) for p in (0, 5, -5)]
+        server.core.answer(server.core.added.pop())
+        await until(lambda: server.core.added)
+        assert server.core.added[0].priority == -5
+        return await finish(server, *calls)
+
+    assert run(scenario()) == [200] * 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_frees_a_waiting_and_a_running_call(run, server, stream):
+    async def scenario():
+        body = {"prompt": [5], "logprobs": 50, "stream": stream}
+        body["max_tokens"] = 250 if stream else 40
+        gone = [asyncio.Event(), asyncio.Event()]
+        running, waiting = [await start(server, body, gone=event) for event in gone]
+        assert gate(server).waiting
+        gone[1].set()
+        await waiting
+        assert not gate(server).waiting
+        gone[0].set()
+        await running
+        await until(lambda: server.core.aborted)
+        assert len(server.core.added) == 1
+
+    run(scenario())
+
+
+def test_bytes_are_held_until_the_client_has_read_them(run, server):
+    held = []
+
+    async def read(piece):
+        held.append(gate(server).held_bytes)
+
+    server.core.answers_at_once = True
+    run(server.call(ROUTE, LARGE | {"prompt": PROMPT + PROMPT[:300]}, read=read))
+    assert len(held) > 1
+    assert set(held) == {host_bytes(1099, 20, http=True)}
+
+
+def test_an_edited_max_wait_turns_a_waiter_into_a_503(run, server):
+    async def scenario():
+        running, waiting = await start(server, LARGE), await start(server, LARGE)
+        await edit_policy(server, BUDGET + "queue: {max_wait: 0.5}")
+        assert b"queue.max_wait" in (await waiting).body
+        # Back to waiting without a limit, for the other tests.
+        front = front_ends[server.engine.input_processor]
+        front.policy_source.path.write_text(BUDGET)
+        while front.gate.policy.queue.max_wait:
+            front.follow_policy()
+            await asyncio.sleep(0.05)
+        return await finish(server, running, waiting)
+
+    assert run(scenario()) == [200, 503]
+
+
+def test_a_generation_that_outgrows_the_budget_is_stopped(run, server):
+    server.core.answers_at_once = True
+    body = {"prompt": [5], "logprobs": 8, "max_tokens": 4000}
+    assert run(server.call(ROUTE, body | {"max_tokens": 300})).status == 200
+    reply = run(server.call(ROUTE, body))
+    assert reply.status == 400
+    assert b"host memory" in reply.body
+    assert server.core.aborted
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (RequestError("validation_error", "vllm-admission: too large"), 400),
+        (RequestError("wait_limit", "vllm-admission: busy", retryable=True), 503),
+    ],
+)
+def test_the_scheduler_s_errors_reach_the_client(run, server, error, status):
+    async def scenario():
+        call = await start(server, SMALL | {"prompt": [PROMPT[:5]] * 2, "n": 2})
+        failed = EngineCoreOutput(
+            server.core.added[0].request_id,
+            [],
+            finish_reason=FinishReason.ERROR,
+            error=error,
+        )
+        server.core.outputs.put_nowait(EngineCoreOutputs(outputs=[failed]))
+        reply = await call
+        await until(lambda: len(server.core.aborted) == 3)
+        return reply
+
+    reply = run(scenario())
+    assert reply.status == status
+    assert json.loads(reply.body)["error"]["message"] == error.message
+
+
+def test_observing_changes_nothing_and_counts(run, serve, stock):
+    server = serve("mode: observe\nmemory: {host_budget: 1MiB}")
+    body = LARGE | {"logit_bias": dict.fromkeys(range(1025), 1)}
+    replies = [json.loads(run(s.call(ROUTE, body)).body) for s in (server, stock)]
+    assert replies[0]["choices"] == replies[1]["choices"]
+    metrics = run(server.call("/metrics")).body.decode().splitlines()
+    counted = [line for line in metrics if line.startswith("admission_refusals_total")]
+    counted = [line for line in counted if line.endswith(" 1.0")]
+    assert len(counted) == 2
+    assert all('mode="observe"' in line for line in counted)
+
+
+@pytest.mark.parametrize("top_k", [1, 20])
+def test_the_estimate_covers_the_peak(run, ours, top_k):
+    async def discard(piece):
+        pass
+
+    body = {"prompt": PROMPT * 5, "echo": True, "logprobs": top_k, "max_tokens": 1}
+    tracemalloc.start()
+    run(ours.call(ROUTE, body, read=discard))
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < host_bytes(4000, top_k, http=True) + 3 * 2**20 < 3 * peak_bytes
