@@ -83,7 +83,7 @@ SPECS = {
     ),
 }
 
-_METHODS = {Counter: "inc", Gauge: "set", Histogram: "observe"}
+_METHODS: dict[type, str] = {Counter: "inc", Gauge: "set", Histogram: "observe"}
 
 Recorders = dict[tuple[str, tuple[str, ...]], Callable[[float], None]]
 

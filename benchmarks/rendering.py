@@ -28,7 +28,7 @@ from vllm.sampling_params import RequestOutputKind
 from admission.cost.host import host_bytes
 from admission.engine.frontend.state import front_ends
 from benchmarks.harness import Report, Row, Samples, argument_parser, interleave
-from benchmarks.synthetic_server import SyntheticServer, synthetic_server
+from tests.support.synthetic_server import SyntheticServer, synthetic_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOP_K = 100

@@ -42,26 +42,30 @@ def scoring_bytes(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> in
     if rows == 0:
         return 0
     chunk = min(usable_rows(chunk_rows), padded_rows(rows))
-    scan = chunk * _scan_row_bytes(head, top_k)
+    scan = _scan_bytes(head, chunk, min(chunk, rows), top_k)
+    matmul = _matmul_bytes(head, chunk)
     if head.tiled:
         # The other two phases take as many rows as fit in the tile's bytes.
         peak = max(scan, target_row_bytes(head))
         if head.tp_size > 1:
             one_row = exchange_row_bytes(head, top_k)
             room = tile_bytes(head, usable_rows(chunk_rows))
-            peak = max(peak, min(rows * one_row, max(one_row, room)))
+            exchange = min(rows * one_row, max(one_row, room))
+            peak = max(peak, exchange + _pairs_bytes(head, rows, top_k))
     else:
         logits = chunk * head.padded_vocab_size * head.itemsize
-        peak = max(logits + scan, logits_bytes(head, chunk))
+        peak = max(logits + scan, logits_bytes(head, chunk) + matmul)
     # Each row's maximum, sum and target logit, with the temporaries of the last step.
-    return peak + 32 * rows + _scratch_bytes(head, chunk, top_k)
+    sums = 32 * rows
+    # CUDA's allocator may hand out a block up to 1 MiB larger than was asked.
+    return peak + sums + (64 * KIB if head.device == "cpu" else 4 * MIB)
 
 
 def full_speed_rows(head: HeadShape, top_k: int) -> int:
     """The smallest chunk that runs at full speed."""
     rows = tiling_for(head.device).full_speed_rows
     # The wider k is, the more the time goes to sorting, which gains nothing from rows.
-    shortlist = _shortlist_row_bytes(head, top_k)
+    shortlist = sum(_shortlist_row_bytes(head, top_k))
     if shortlist > 4 * tile_bytes(head, 1):
         rows = max(rows * 4 * tile_bytes(head, 1) // shortlist, rows // 16)
     if not head.tiled:
@@ -122,29 +126,38 @@ def _tile_itemsize(head: HeadShape) -> int:
     return head.itemsize if head.tiled else 4
 
 
-def _scan_row_bytes(head: HeadShape, top_k: int) -> int:
-    tile = tile_bytes(head, 1)
-    hidden = head.hidden_size * head.itemsize
-    # The block maxima, and a few numbers for the row's target and running sums.
-    small = tile // BLOCK + 128
-    return hidden + tile + small + _shortlist_row_bytes(head, top_k)
+def _scan_bytes(head: HeadShape, padded: int, rows: int, top_k: int) -> int:
+    """What a scan holds throughout, and the largest of its passing needs."""
+    tiling, tile = tiling_for(head.device), tile_bytes(head, 1)
+    kept, passing = _shortlist_row_bytes(head, top_k)
+    # Two tiles' block maxima, and a few numbers for the row's target and sums.
+    small = 2 * tile // BLOCK + 128
+    hidden = head.hidden_size * head.itemsize if head.tiled else 0
+    held = padded * (hidden + tile + small)
+    held += kept * (padded if tiling.searches_blocks(top_k) else rows)
+    eager = 9 * min(rows, tiling.eager_rows) * tiling.columns
+    matmul = _matmul_bytes(head, padded) if head.tiled else 0
+    return held + max(eager, matmul, rows * passing + _pairs_bytes(head, rows, top_k))
 
 
-def _shortlist_row_bytes(head: HeadShape, top_k: int) -> int:
+def _shortlist_row_bytes(head: HeadShape, top_k: int) -> tuple[int, int]:
+    """What a row's candidates take, and what it takes to choose among them."""
     if top_k == 0:
-        return 0
+        return 0, 0
     tiling, itemsize = tiling_for(head.device), _tile_itemsize(head)
+    top_k = min(top_k, head.scanned_columns)
+    # torch.topk's values and int64 places, and the int32 ids that those pick.
+    picked = top_k * (itemsize + 12 + _sort_bytes(head))
+    if not tiling.searches_blocks(top_k):
+        columns = tiling.shortlist_columns(top_k, head.scanned_columns)
+        copy = 0 if head.device == "cpu" else columns * itemsize
+        return columns * (itemsize + 4), picked + copy
+    blocks = min(top_k, head.scanned_columns // BLOCK)
     tile_blocks = min(tiling.columns, head.scanned_columns) // BLOCK
-    kept = min(top_k, tiling.columns // BLOCK, head.scanned_columns // BLOCK)
-    # The kept blocks and their replacements; maxima, addresses and ids of all.
-    blocks = kept * (2 * BLOCK * itemsize + 40) + (kept + tile_blocks) * (itemsize + 12)
-    if tiling.searches_blocks(top_k):
-        return blocks + 48 * top_k
-    # Values and int32 ids, then what torch.topk returns and the ids that it picks.
-    columns = tiling.shortlist_columns(top_k, head.scanned_columns)
-    copy = 0 if head.device == "cpu" else itemsize
-    picked = min(top_k, head.scanned_columns) * (itemsize + 12 + _sort_bytes(head))
-    return max(columns * (itemsize + 4 + copy) + picked, blocks + 48 * kept)
+    # Logits, maximum and first id of each block; then the same for its replacement.
+    kept = blocks * (BLOCK * itemsize + itemsize + 4)
+    replacing = kept + 8 * blocks + (blocks + tile_blocks) * (itemsize + 4)
+    return kept, max(replacing, picked + 24 * top_k)
 
 
 def _sort_bytes(head: HeadShape) -> int:
@@ -152,24 +165,21 @@ def _sort_bytes(head: HeadShape) -> int:
     return 0 if head.device == "cpu" else 40
 
 
-def _scratch_bytes(head: HeadShape, chunk: int, top_k: int) -> int:
-    """What the libraries take for one operation at a time."""
-    tiling = tiling_for(head.device)
-    eager = 9 * min(chunk, tiling.eager_rows) * tiling.columns
+def _matmul_bytes(head: HeadShape, rows: int) -> int:
+    """oneDNN's code, packed weights and float32 sums. cuBLAS keeps its own."""
+    if not (code := matmul_code_bytes(head.device, head.itemsize)):
+        return 0
+    is_long_and_deep = rows > 512 and head.hidden_size > 2048
+    weights = 128 * min(head.hidden_size, 1024)
+    sums = 2 * MIB if is_long_and_deep else 256 * min(rows, 256)
+    return code + head.threads * (weights + sums)
+
+
+def _pairs_bytes(head: HeadShape, rows: int, top_k: int) -> int:
+    """On a CPU, each thread of torch.topk copies a row into (value, index) pairs."""
     if head.device != "cpu":
-        # The allocator may hand out a block up to 1 MiB larger than was asked.
-        return eager + 2 * MIB
-    matmul = matmul_code_bytes(head.device, head.itemsize)
-    if matmul:
-        # oneDNN's packed weights and float32 sums, which grow for a long, deep matmul.
-        deep = chunk > 512 and head.hidden_size > 2048
-        weights = 128 * min(head.hidden_size, 1024)
-        matmul += head.threads * (
-            weights + (2 * MIB if deep else 256 * min(chunk, 256))
-        )
-    # torch.topk copies a row into (value, index) pairs.
-    searched = top_k * BLOCK
+        return 0
+    tiling, searched = tiling_for(head.device), top_k * BLOCK
     if not tiling.searches_blocks(top_k):
         searched = (2 * top_k + tiling.columns) * head.tp_size
-    pairs = 16 * min(searched, head.padded_vocab_size) * min(chunk, head.threads)
-    return max(eager, matmul, pairs) + 64 * KIB
+    return 16 * min(searched, head.padded_vocab_size) * min(rows, head.threads)

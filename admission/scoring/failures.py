@@ -27,13 +27,18 @@ def is_allocation_failure(exc: BaseException) -> bool:
     return any(message in str(exc) for message in _MESSAGES)
 
 
+def hold(num_bytes: int, device: torch.device) -> object:
+    """Take memory until the result is dropped."""
+    if device.type != "cpu":
+        return torch.empty(num_bytes, dtype=torch.uint8, device=device)
+    # Not through malloc, whose spare memory is no use to code that maps its own.
+    try:
+        return mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"{num_bytes} bytes are not free") from error
+
+
 def check_room(num_bytes: int, device: torch.device) -> None:
     """Fail now if `num_bytes` are not free, ahead of code that cannot fail cleanly."""
-    if device.type != "cpu":
-        torch.empty(num_bytes, dtype=torch.uint8, device=device)
-    elif num_bytes:
-        # Not through malloc, whose spare memory is no use to code that maps its own.
-        try:
-            mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE).close()
-        except OSError as error:
-            raise MemoryError(f"{num_bytes} bytes are not free") from error
+    if num_bytes:
+        hold(num_bytes, device)

@@ -41,12 +41,14 @@ class Scan:
         sums = Sums.start(rows, self.pool.device)
         shortlist = self._shortlist(rows)
         target = target_logits.clone(memory_format=torch.contiguous_format)
-        targets, own_logits = targets[:, None], target.to(self.pool.dtype)[:, None]
+        own_logits = target.to(self.pool.dtype)
+        row = torch.arange(rows, device=targets.device)
         for first_id, tile in self._tiles(write_tile, rows):
             # The target's logit came from a dot product of its own, which may round
             # differently. It must count itself, and have the same bits in the top k.
             column, inside = locate(targets, first_id, tile.shape[1])
-            tile.scatter_(1, column, own_logits.where(inside, tile.gather(1, column)))
+            # Not scatter_, which on a CPU copies a 16-bit tile to float32 and back.
+            tile[row, column] = own_logits.where(inside, tile[row, column])
             maxima, sums = self._reduce(tile, target, sums)
             if shortlist:
                 shortlist.add(tile, first_id, maxima)

@@ -4,11 +4,13 @@
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
 
 import gc
+import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import vocab_parallel_embedding as embedding
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -34,6 +36,10 @@ class HostWorker(Worker):
             "gloo",
         )
         set_random_seed(self.model_config.seed)
+        # Tracing it anew for a new shape would take tens of MiB in mid-step.
+        embedding.get_masked_input_and_mask = inspect.unwrap(
+            embedding.get_masked_input_and_mask
+        )
         gc.freeze()  # as on a GPU, or each collection while loading walks every import
         self._init_workspace_and_model_runner()
 

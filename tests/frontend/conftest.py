@@ -6,7 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-PLUGIN = ("--scheduler-cls", "admission.Scheduler")
+from tests.support import FLAG
+
 # What stock treats apart: -inf, the floor of -9999, exponents and both zeros.
 AWKWARD = np.array(
     [-np.inf, -1e17, -20000, -9999, -1e-4, -9.9e-5, -1e-7, -1e-40, -0.0, 0.0, -1, 2.5],
@@ -39,14 +40,14 @@ def run():
 @pytest.fixture(scope="package")
 def serve(run, models, tmp_path_factory):
     """Builds a synthetic server: stock with no policy, else with the plugin."""
-    from benchmarks.synthetic_server import synthetic_server
+    from tests.support.synthetic_server import synthetic_server
 
     def build(policy, *flags, model=None):
         env = {}
         if policy is not None:
             path = tmp_path_factory.mktemp("policy") / "policy.yaml"
             path.write_text(policy)
-            env, flags = {"ADMISSION_POLICY": str(path)}, (*flags, *PLUGIN)
+            env, flags = {"ADMISSION_POLICY": str(path)}, (*flags, FLAG)
         with mock.patch.dict(os.environ, env):
             return run(
                 synthetic_server(

@@ -54,7 +54,7 @@ def assert_same(run, ours, stock, path, body, *, written, status=200):
         {"logprobs": None, "prompt_logprobs": 20},
         {"echo": False, "logprobs": 2, "prompt_logprobs": 0},
     ],
-    ids=str,
+    ids=lambda change: str(change)[:50],
 )
 def test_completions(run, ours, stock, change):
     assert_same(run, ours, stock, ROUTE, ECHO | change, written=True)

@@ -58,4 +58,4 @@ def test_every_token_after_every_context_reads_as_in_vllm(make):
         for row in range(len(ids))
     ]
     assert np.concatenate(row_by_row).ravel().tolist() == expected
-    assert "世" in "".join(expected[:: ids.shape[1]])
+    assert "界" in "".join(expected[:: ids.shape[1]])

@@ -8,11 +8,11 @@ from vllm import SamplingParams
 import admission
 from admission.engine.heartbeat import BEAT_SECONDS, READING_SECONDS
 from tests.operator.prometheus import eventually
-from tests.support import engine, random_tokens
+from tests.support import MIB, engine, random_tokens
+from tests.support.engines import OWN_PROCESS
 
 ON = {"scheduler_cls": "admission.Scheduler", "dtype": "float32"}
 COMPUTED_ROWS = 'admission_scored_rows_total{source="computed"}'
-MIB = 2**20
 
 
 def score(llm, length):
@@ -41,7 +41,7 @@ def test_an_engine_with_the_plugin_off_says_so(models):
 
 
 def test_an_idle_engine_reads_its_headroom_unless_it_sleeps(models):
-    with engine(models("llama"), headroom=400 * MIB, **ON) as llm:
+    with engine(models("llama"), 400 * MIB, env=OWN_PROCESS, **ON) as llm:
         score(llm, 100)
         assert admission.read_metrics(llm)[COMPUTED_ROWS] == 99
         assert headroom(llm) > 300 * MIB

@@ -2,29 +2,38 @@
 
 import gc
 import importlib
+import json
 import operator
 import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
+from admission.policy import parse_policy
 from tests.support.launch import PRELOADED_MODULES, launch_env
+
+OWN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 
 
 @contextmanager
 def engine(model, headroom=None, policy=None, env=None, **llm_kwargs):
     """Yield an `LLM`. `headroom` is bytes or "200MiB"; `policy` is YAML text.
 
-    Without a headroom the engine core runs in this process, where only one
-    fits at a time. `env` can set VLLM_ENABLE_V1_MULTIPROCESSING either way.
+    The engine core runs in this process, unless `env` says otherwise. So does the
+    worker if there is no headroom, and only one such engine fits at a time.
     """
     from vllm import LLM
 
     for module in PRELOADED_MODULES:
         importlib.import_module(module)
-    own_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(headroom is not None))}
+    in_process = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    # vLLM would run a float32 checkpoint in 16 bits.
+    if Path(model, "config.json").exists():
+        config = json.loads(Path(model, "config.json").read_text())
+        llm_kwargs.setdefault("dtype", config["dtype"])
     with (
         launch_env(headroom, policy, env) as (_, variables),
-        mock.patch.dict(os.environ, own_process | variables),
+        mock.patch.dict(os.environ, in_process | variables),
         # vLLM inspects each new architecture in a fresh interpreter, to keep
         # CUDA out of this one. That takes ten seconds and there is no CUDA.
         mock.patch(
@@ -38,3 +47,38 @@ def engine(model, headroom=None, policy=None, env=None, **llm_kwargs):
         finally:
             llm.llm_engine.engine_core.shutdown()
             gc.unfreeze()
+
+
+def guarded(model, headroom=None, **options):
+    """An `engine` with the plugin on."""
+    return engine(model, headroom, scheduler_cls="admission.Scheduler", **options)
+
+
+def core_of(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
+def set_policy(llm, text):
+    """What an edit to the file leads to, without the seconds that it takes."""
+    scheduler = core_of(llm).scheduler
+    scheduler.controller.policy = parse_policy(text.encode(), origin="test")
+    scheduler.tick()
+
+
+def submit(llm, name, prompt, params, **options):
+    """Add a request for the test to step, and give the engine's id for it."""
+    from vllm.sampling_params import RequestOutputKind
+
+    params = params.clone()
+    params.output_kind = RequestOutputKind.FINAL_ONLY
+    prompt = {"type": "token", "prompt_token_ids": prompt}
+    return llm.llm_engine.add_request(name, prompt, params, **options)
+
+
+def finish(llm, each_step=lambda: None):
+    """Step until nothing is left. The outputs by name, in the order that they came."""
+    outputs = {}
+    while llm.llm_engine.has_unfinished_requests():
+        outputs |= {output.request_id: output for output in llm.llm_engine.step()}
+        each_step()
+    return outputs

@@ -4,6 +4,9 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+FLAG = "--scheduler-cls=admission.Scheduler"
+MIB = 1 << 20
+
 # Imported once by the parent, so that no forked process has to import them.
 PRELOADED_MODULES = [
     "admission.testbed.worker",

@@ -137,6 +137,13 @@ def model_folder(name, dtype=None, seed=0, **overrides):
     return _cached(name, (recipe, model_type, settings), write)
 
 
+def narrow_model(vocab_size, dtype="float32"):
+    """A large vocabulary on a small body, for tests of memory that need no speed."""
+    return model_folder(
+        "wide", dtype, vocab_size=vocab_size, hidden_size=64, intermediate_size=128
+    )
+
+
 def lora_folder(model, seed=0, rank=8):
     """A random LoRA adapter on the query projections of a Llama-like model."""
 

@@ -39,6 +39,8 @@ def install() -> None:
         try:
             return original(*args, **kwargs)
         finally:
+            if batch := current_call.get():
+                batch.close()
             current_call.reset(call)
             _adding_batch.reset(adding)
 

@@ -81,7 +81,7 @@ def install(install_http: Callable[[], None]) -> None:
         if not wants_logprobs(params):
             return outputs
 
-        call = exchange and exchange.call
+        call = exchange.call if exchange else None
         if call is None:
             call = Call(front, front.gate, http=exchange is not None)
             if front.vllm_config.scheduler_config.policy == "priority":

@@ -5,7 +5,6 @@ or else `capping`, `enforcing`, `watching` and `reusing`.
 """
 
 import copy
-import functools
 from typing import Any
 
 from vllm import envs
@@ -86,12 +85,7 @@ class Scheduler(VllmScheduler):
         base = type(base.__new__(base, *args, **kwargs))
         enforce = settings.policy_source.policy.mode == "enforce"
         mode = ReusingScheduler if enforce else ObservingScheduler
-        return object.__new__(_combine(cls, mode, base))
-
-
-@functools.cache
-def _combine(*bases: type) -> type:
-    return type(f"Admission{bases[-1].__name__}", bases, {})
+        return object.__new__(type(f"Admission{base.__name__}", (cls, mode, base), {}))
 
 
 def _settings_by_hand(vllm_config: VllmConfig) -> Settings:

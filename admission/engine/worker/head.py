@@ -117,7 +117,7 @@ def _trace(
     def record(processor: Any, args: Any, kwargs: Any, output: Any) -> Any:
         names = ("lm_head", "hidden_states", "embedding_bias")
         given = dict(zip(names, args, strict=False)) | kwargs
-        calls.append((processor, *(given.get(name) for name in names), output))  # type: ignore[arg-type]
+        calls.append((processor, *(given.get(name) for name in names), output))
         return _marker(output)
 
     hooks = [

@@ -1,4 +1,4 @@
-"""Stands in for vLLM's `PromptLogprobsWorker`, and scores the rows that a plan names."""
+"""Stands in for vLLM's `PromptLogprobsWorker`, and scores the rows in a plan."""
 
 from collections.abc import Callable
 from functools import partial

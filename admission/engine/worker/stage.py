@@ -14,7 +14,7 @@ from admission.engine.worker.fingerprint import fingerprint
 from admission.engine.worker.ranks import TensorParallelRanks
 from admission.engine.worker.stopwatch import Stopwatch
 from admission.headroom import Probe, probe_for
-from admission.scoring import is_allocation_failure
+from admission.scoring.failures import hold, is_allocation_failure
 
 logger = logging.getLogger("vllm.admission")
 
@@ -47,7 +47,7 @@ class SamplingStage:
         self._probe: Probe | None = None
         self._headroom_bytes = 0
         self._failed_allocations = 0
-        self._reserve: torch.Tensor | None = None
+        self._reserve: object = None
         self._reserve_bytes = RESERVE_BYTES.get(runner.device.type, 0) * with_reserve
         self._take_reserve()
 
@@ -145,7 +145,7 @@ class SamplingStage:
         self._failed_allocations = 0
         if failures:
             logger.warning(
-                "vllm-admission: ran short of memory while sampling; going on in smaller steps"
+                "vllm-admission: out of memory while sampling; going on in smaller steps"
             )
         microseconds = int(1e6 * self.stopwatch.take_seconds())
         report = StepReport(
@@ -159,8 +159,6 @@ class SamplingStage:
         return self.probe.free_bytes() - owed
 
     def _take_reserve(self) -> None:
-        if self._reserve is None:
-            with suppress(RuntimeError):  # a neighbour was quicker; try again later
-                self._reserve = torch.empty(
-                    self._reserve_bytes, dtype=torch.uint8, device=self._runner.device
-                )
+        if self._reserve is None and self._reserve_bytes:
+            with suppress(RuntimeError, MemoryError):  # a neighbour was quicker
+                self._reserve = hold(self._reserve_bytes, self._runner.device)

@@ -13,7 +13,7 @@ Table = ctypes.c_int32 * (1 << 30)
 
 
 def table_at(address: int) -> Array:
-    return np.frombuffer(Table.from_address(int(address)), np.int32)
+    return np.ctypeslib.as_array(Table.from_address(int(address)))
 
 
 @replaces("buffer_utils._apply_write_kernel")

@@ -27,9 +27,11 @@ Scores = Callable[[list[int], int], tuple[np.ndarray, np.ndarray, np.ndarray]]
 class SyntheticCore:
     """Answers each request at once, generating its prompt's tokens over again."""
 
-    def __init__(self, scores: Scores, vocab_size: int) -> None:
+    def __init__(self, scores: Scores, vllm_config: Any) -> None:
         self.scores = scores
-        self.vocab_size = vocab_size
+        self.vllm_config = vllm_config
+        self.vocab_size = vllm_config.model_config.get_vocab_size()
+        self.client_index = 0
         self.resources = SimpleNamespace(engine_dead=False)
         self.engine_ranks_managed = [0]
         self.added: list[Any] = []
@@ -52,7 +54,9 @@ class SyntheticCore:
                 output.finish_reason = FinishReason.LENGTH
             packed = None
             if params.num_logprobs is not None:
-                packed = LogprobsLists(*self._rows([token], params.num_logprobs))
+                packed = LogprobsLists(
+                    *self._rows([token], params.num_logprobs), [0, 1]
+                )
             self.outputs.put_nowait(
                 EngineCoreOutputs(outputs=[output], packed_logprobs=packed)
             )
@@ -74,6 +78,9 @@ class SyntheticCore:
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return ("generate",)
+
+    async def call_utility_all_async(self, *args: Any) -> None:
+        pass
 
     def shutdown(self, timeout: float | None = None) -> None:
         pass
@@ -140,7 +147,7 @@ async def synthetic_server(model: str, scores: Scores, *flags: str) -> Synthetic
     parser = make_arg_parser(FlexibleArgumentParser())
     args = parser.parse_args(["--model", model, "--disable-log-stats", *flags])
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
-    core = SyntheticCore(scores, config.model_config.get_vocab_size())
+    core = SyntheticCore(scores, config)
     with mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=core):
         engine = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
     app = build_app(args, ("generate",), engine.model_config)

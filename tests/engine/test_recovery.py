@@ -1,0 +1,163 @@
+"""Memory that vanishes: between steps, inside one, and for good."""
+
+import pytest
+import torch
+from vllm.exceptions import VLLMError
+
+from admission.engine.seams import wrap
+from tests.support import (
+    MIB,
+    assert_same_outputs,
+    core_of,
+    finish,
+    generate,
+    guarded,
+    metric,
+    narrow_model,
+    plain,
+    random_tokens,
+    scoring,
+    stock_outputs,
+    submit,
+)
+
+HEADROOM = 200 * MIB
+OPTIONS = {"max_num_batched_tokens": 512, "max_num_seqs": 32}
+LONG = random_tokens(700)
+PROMPTS = [random_tokens(6, seed=i) for i in range(16)] + [LONG]
+PARAMS = [
+    plain(6, temperature=1, top_k=40, frequency_penalty=0.5, seed=i) for i in range(16)
+] + [scoring(3, max_tokens=2)]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return stock_outputs(narrow_model(128_256), PROMPTS, PARAMS, **OPTIONS)
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+def shared(request, expected):
+    options = OPTIONS | {"tensor_parallel_size": request.param}
+    with guarded(
+        narrow_model(128_256), HEADROOM, policy="cache: {size: 0}", **options
+    ) as llm:
+        yield llm
+
+
+@pytest.fixture
+def llm(shared, expected):
+    yield shared
+    on_last_rank(shared, restore)
+    generate(shared, [[5]], plain(40))  # the budget grows back as steps succeed
+    assert_same_outputs(generate(shared, PROMPTS[:2], PARAMS[:2]), expected[:2])
+    assert metric(shared, "budget_bytes") > HEADROOM / 2
+
+
+def on_last_rank(llm, action, *args):
+    """Behind the engine core's back, as a neighbour would."""
+
+    def run(worker):
+        if worker.rank == worker.parallel_config.world_size - 1:
+            action(worker, *args)
+
+    core_of(llm).model_executor.collective_rpc(run)
+
+
+def leave(worker, num_bytes):
+    worker.set_headroom(num_bytes)
+
+
+def before(worker, place, times, trouble):
+    """Call `trouble` ahead of each of the next calls to a part of the stage."""
+    from admission.scoring import Head
+
+    runner = worker.model_runner
+    owner, name = {
+        "scoring": (runner.prompt_logprobs_worker, "compute_prompt_logprobs"),
+        "tile": (Head, "write_logits"),
+        "sampling": (runner.sampler, "apply_sampling_params"),
+    }[place]
+    worker.undo = owner, name, getattr(owner, name)
+    turns = iter(times)
+
+    @wrap(owner, name)
+    def _(original, *args, **kwargs):
+        if next(turns, False):
+            trouble(worker)
+        return original(*args, **kwargs)
+
+
+def restore(worker):
+    if undo := vars(worker).pop("undo", None):
+        setattr(*undo)
+    worker.set_headroom(HEADROOM)
+
+
+def take_nearly_all(worker):
+    worker.set_headroom(10 * MIB)
+
+
+def fail_to_allocate(worker):
+    torch.empty(1 << 40, dtype=torch.uint8)
+
+
+def mean_chunk(llm):
+    """Of a step that scores 400 rows."""
+    rows, steps = metric(llm, "chunk_rows_sum"), metric(llm, "chunk_rows_count")
+    generate(llm, [LONG[:401]], scoring(1))
+    return (metric(llm, "chunk_rows_sum") - rows) / (
+        metric(llm, "chunk_rows_count") - steps
+    )
+
+
+def test_a_neighbour_is_noticed_before_anything_fails(llm, expected):
+    recoveries = metric(llm, "oom_recoveries_total")
+    assert mean_chunk(llm) == 400
+    on_last_rank(llm, leave, 12 * MIB)
+    assert_same_outputs(generate(llm, [LONG], PARAMS[-1]), expected[-1:])
+    assert metric(llm, "headroom_bytes") < 16 * MIB
+    assert mean_chunk(llm) < 400
+    assert metric(llm, "oom_recoveries_total") == recoveries
+
+    on_last_rank(llm, leave, HEADROOM)
+    generate(llm, [[5]], plain(1))
+    assert mean_chunk(llm) == 400
+
+
+@pytest.mark.parametrize(
+    ("place", "times", "trouble"),
+    [
+        ("scoring", [True], take_nearly_all),
+        ("tile", [False] * 20 + [True], fail_to_allocate),
+        ("tile", [True] * 14, fail_to_allocate),  # more than a worker tries in a step
+        ("sampling", [False, False, True], fail_to_allocate),
+        ("sampling", [False, False] + [True] * 9, fail_to_allocate),
+    ],
+)
+def test_a_failed_allocation_changes_no_answer(llm, expected, place, times, trouble):
+    recoveries, rows = (
+        metric(llm, "oom_recoveries_total"),
+        metric(llm, "scored_rows_total"),
+    )
+    on_last_rank(llm, before, place, times, trouble)
+    assert_same_outputs(generate(llm, PROMPTS, PARAMS), expected)
+    assert metric(llm, "oom_recoveries_total") > recoveries
+    assert metric(llm, "scored_rows_total") == rows + len(LONG) - 1
+
+
+def test_when_the_floor_fails_only_the_scoring_request_does(llm, expected):
+    refusals = metric(llm, "refusals_total", reason="out_of_memory")
+    on_last_rank(llm, before, "tile", [True] * 10_000, fail_to_allocate)
+    with pytest.raises(VLLMError, match="could not be allocated") as caught:
+        generate(llm, PROMPTS, PARAMS)
+    assert caught.value.status_code == 503
+    assert caught.value.outputs[-1] is None
+    assert_same_outputs(caught.value.outputs[:-1], expected[:-1])
+    assert metric(llm, "refusals_total", reason="out_of_memory") == refusals + 1
+
+
+def test_when_nothing_can_be_sampled_the_engine_outlives_its_requests(llm):
+    on_last_rank(llm, before, "sampling", [True] * 10_000, fail_to_allocate)
+    for name in "ab":
+        submit(llm, name, PROMPTS[0], PARAMS[0])
+    assert [o.outputs[0].finish_reason for o in finish(llm).values()] == ["error"] * 2
