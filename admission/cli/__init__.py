@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from admission.cli import check
+from admission.cli import check, demo, plan
 from admission.cli.errors import CommandError
 from admission.policy import PolicyError
 
-COMMANDS = (check,)
+COMMANDS = (demo, plan, check)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,6 +5,8 @@ import math
 from admission.controller.plan import StepReport
 from admission.policy import Memory
 
+# The floor workspace. A worker holds it idle, and lets it go when headroom runs out.
+RESERVE_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 # Peaks are not exact: allocators round up, and other threads allocate too.
 MEASUREMENT_SLACK_BYTES = 4 << 20
 # A larger error ends in a failed allocation, and the ceiling deals with that.

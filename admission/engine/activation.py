@@ -21,30 +21,16 @@ def turn_on(
     ):
         logger.info("vllm-admission: standing aside; this engine samples no tokens")
         return
-    if reason := _unsupported(vllm_config):
-        raise ValueError(f"vllm-admission does not support {reason}")
+    if vllm_config.model_config.is_diffusion:
+        raise ValueError(
+            "vllm-admission does not support diffusion models: "
+            "they sample a whole canvas with a sampler of their own"
+        )
     config = vllm_config.scheduler_config
     attach_settings(vllm_config, Settings(policy_source, config.scheduler_cls))
     config.scheduler_cls = scheduler_cls
     install_engine_side()
     _install_front_end()
-
-
-def _unsupported(vllm_config: VllmConfig) -> str | None:
-    parallel = vllm_config.parallel_config
-    if vllm_config.model_config.is_diffusion:
-        return (
-            "diffusion models: they sample a whole canvas with a sampler of their own"
-        )
-    if (
-        parallel.distributed_executor_backend == "external_launcher"
-        and parallel.pipeline_parallel_size > 1
-    ):
-        return (
-            "pipeline parallelism under an external launcher: "
-            "the schedulers of earlier stages cannot learn the last one's headroom"
-        )
-    return None
 
 
 @functools.cache

@@ -130,8 +130,8 @@ def test_a_neighbour_is_noticed_before_anything_fails(llm, expected):
         ("scoring", [True], take_nearly_all),
         ("tile", [False] * 20 + [True], fail_to_allocate),
         ("tile", [True] * 14, fail_to_allocate),  # more than a worker tries in a step
-        ("sampling", [False, False, True], fail_to_allocate),
-        ("sampling", [False, False] + [True] * 9, fail_to_allocate),
+        ("sampling", [False, True], fail_to_allocate),
+        ("sampling", [False] + [True] * 9, fail_to_allocate),
     ],
 )
 def test_a_failed_allocation_changes_no_answer(llm, expected, place, times, trouble):
@@ -161,3 +161,11 @@ def test_when_nothing_can_be_sampled_the_engine_outlives_its_requests(llm):
     for name in "ab":
         submit(llm, name, PROMPTS[0], PARAMS[0])
     assert [o.outputs[0].finish_reason for o in finish(llm).values()] == ["error"] * 2
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_tell_the_others_stops_the_engine_rather_than_diverge(models):
+    with guarded(models("llama"), HEADROOM, tensor_parallel_size=2) as llm:
+        on_last_rank(llm, before, "sampling", [False] * 3 + [True] * 99, fail_to_allocate)
+        with pytest.raises(RuntimeError):
+            generate(llm, PROMPTS[:1], plain(20, temperature=0.5))

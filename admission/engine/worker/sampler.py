@@ -1,5 +1,6 @@
 """Runs vLLM's sampler on row chunks, and survives its failed allocations."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ from admission.cost.scoring import HeadShape
 from admission.engine.seams import wrap
 from admission.engine.worker.stage import SamplingStage
 from admission.scoring import is_allocation_failure
+
+logger = logging.getLogger("vllm.admission")
 
 SEAMS = (
     *(
@@ -63,7 +66,7 @@ def guard(runner: Any, stage: SamplingStage) -> None:
     if runner.batch_sharder is None:  # its collectives run through the whole call
         wrap(runner, "sample")(partial(_sample_or_void, runner, stage))
     if stage.ranks.size > 1:
-        wrap(runner.model_state, "compute_sample_logits")(_gather_or_stop)
+        wrap(runner.model_state, "compute_sample_logits")(_or_exit)
 
 
 def _has_own_state(sampler: Any) -> bool:
@@ -118,7 +121,7 @@ def _sample_or_void(
     work = partial(sample, hidden, batch, grammar_output)
     has_peers = stage.ranks.size > 1
     if has_peers and stage.plan is None:
-        return work()  # the ranks do not confer in this step, so none may differ
+        return _or_exit(work)  # the ranks do not confer in this step
 
     result = None if stage.is_hopeless else stage.attempt(work)
     if stage.ranks.least(result is not None):
@@ -137,13 +140,16 @@ def _sample_or_void(
     return SamplerOutput(tokens, None, None, sampled, rejected), sampled, rejected
 
 
-def _gather_or_stop(compute: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
-    """The other ranks are inside the gather. Recovering would leave them there."""
+def _or_exit(work: Callable[..., Any], *args: Any) -> Any:
+    """For a failure that the other ranks cannot be told of.
+
+    vLLM would only log an exception on most ranks, and the rest would then wait
+    for ever or go on with other tokens. A worker's exit ends the engine cleanly.
+    """
     try:
-        return compute(hidden)
+        return work(*args)
     except (RuntimeError, MemoryError) as error:
-        if is_allocation_failure(error):
-            raise RuntimeError(
-                "ran out of memory in vLLM's gather of logits"
-            ) from error
-        raise
+        if not is_allocation_failure(error):
+            raise
+        logger.exception("vllm-admission: this rank alone has run out of memory")
+        raise SystemExit(1) from error

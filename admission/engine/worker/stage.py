@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from admission.controller.budget import RESERVE_BYTES
 from admission.controller.plan import StepPlan, StepReport
 from admission.cost.step import Shapes, chunk_sizes
 from admission.engine.messages import FINGERPRINT_KEY, REPORT_KEY, Orders, WorkerProfile
@@ -20,8 +21,6 @@ logger = logging.getLogger("vllm.admission")
 
 T = TypeVar("T")
 
-# The floor workspace. It is held idle, and let go when headroom runs out.
-RESERVE_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 
 
 class SamplingStage:

@@ -1,0 +1,114 @@
+"""Seeded random traffic, with everything that can go wrong around it."""
+
+import random
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from tests.support import plain, random_tokens, scoring
+from tests.support.bare import BareEngine, true_scores
+
+STEMS = [random_tokens(200, seed=seed) for seed in range(3)]
+
+
+def random_policy(rng):
+    return f"""
+memory: {{budget: {rng.choice(["auto", "700KiB", "1MiB", "4MiB"])}}}
+scoring: {{max_rows_per_step: {rng.choice(["null", "null", 7, 70])}}}
+cache: {{size: {rng.choice([0, "20KiB", "1MiB", "1MiB"])}}}
+"""
+
+
+def random_engine(rng):
+    return BareEngine(
+        random_policy(rng),
+        blocks=rng.choice([20, 40, 1000]),
+        async_scheduling=rng.random() < 0.7,
+        scheduling_policy=rng.choice(["fcfs", "priority"]),
+        max_num_batched_tokens=rng.choice([64, 512]),
+    )
+
+
+def add_random_request(rng, engine, req_id):
+    """Returns its prompt, its k and its first row."""
+    length = rng.choice([2, 16, 17, 33, 48, 49, rng.randint(2, 200)])
+    prompt = rng.choice(STEMS)[:length] + rng.choices([3, 4], k=rng.choice([0, 1, 1, 20]))
+    top_k, tokens = rng.choice([None, 0, 1, 1, 5, 300]), rng.choice([1, 1, 30])
+    start = rng.choice([0, 0, 0, rng.randrange(len(prompt) - 1)])
+    params = plain(tokens)
+    if top_k is not None:
+        params = scoring(top_k, max_tokens=tokens, prompt_logprob_start=start)
+    engine.add(req_id, prompt, params, priority=rng.randrange(3))
+    return prompt, top_k, start
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_row_is_scored_once_and_no_plan_exceeds_its_budget(seed):
+    rng = random.Random(seed)
+    engine, asked = random_engine(rng), {}
+    controller = engine.scheduler.controller
+    while len(asked) < 40 or engine.scheduler.has_requests():
+        for _ in range(rng.choice([0, 0, 1, 6]) * (len(asked) < 40)):
+            req_id = str(len(asked))
+            asked[req_id] = add_random_request(rng, engine, req_id)
+        budget = controller.budget_bytes
+        engine.step()
+        if plan := engine.last_plan:
+            in_flight = plan.load.result_bytes * (controller.shapes.steps_in_flight - 1)
+            assert plan.estimated_bytes(controller.shapes) + in_flight <= budget
+    engine.run()
+
+    expected = {
+        req_id: (true_scores(prompt)[start:], top_k)
+        for req_id, (prompt, top_k, start) in asked.items()
+        if top_k is not None
+    }
+    assert engine.scores == expected
+    assert sorted(engine.finished) == sorted(asked)
+    counts = engine.counts()
+    counted = counts["scored_rows", "computed"] + counts["scored_rows", "cache"]
+    assert counted == sum(len(rows) for rows, _ in expected.values())
+    engine.assert_at_rest()
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_answers_stay_right_through_failures_aborts_and_new_weights(seed):
+    rng = random.Random(seed)
+    engine, asked, aborted = random_engine(rng), {}, set()
+    scheduler = engine.scheduler
+    for _ in range(150):
+        for _ in range(rng.choice([0, 0, 0, 1, 4])):
+            req_id = str(len(asked))
+            asked[req_id] = (*add_random_request(rng, engine, req_id), engine.weights)
+        match rng.randrange(40):
+            case 0 | 1:
+                engine.failures += [rng.choice(["scoring", "sampling"])] * rng.randint(1, 3)
+            case 2 | 3 if scheduler.requests:
+                aborted.add(victim := rng.choice(list(scheduler.requests)))
+                scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
+            case 4:
+                engine.set_policy(random_policy(rng))
+            case 5:
+                engine.headroom = rng.choice([0, 1 << 20, 1 << 30])
+            case 6:
+                engine.weights += 1
+                if rng.random() < 0.5:
+                    scheduler.weights_changed()
+            case 7:
+                scheduler.reset_prefix_cache(reset_running_requests=rng.random() < 0.5)
+        engine.step()
+    engine.headroom = 1 << 30
+    engine.run(most_steps=20_000)
+
+    assert {*engine.finished, *engine.errors, *aborted} == asked.keys()
+    assert all(error.code == "out_of_memory" for error in engine.errors.values())
+    for req_id in engine.finished:
+        prompt, top_k, start, weights = asked[req_id]
+        if top_k is not None:
+            rows, width = engine.scores[req_id]
+            # No row may come from weights that were gone before it was asked for.
+            versions = range(weights, engine.weights + 1)
+            allowed = zip(*(true_scores(prompt, w)[start:] for w in versions), strict=True)
+            assert all(row in ok for row, ok in zip(rows, allowed, strict=True))
+            assert width == top_k
+    engine.assert_at_rest()

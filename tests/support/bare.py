@@ -1,0 +1,169 @@
+"""vLLM's real scheduler with a scripted worker, which answers in microseconds."""
+
+import dataclasses
+import functools
+import zlib
+from collections import deque
+
+import numpy as np
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from admission.controller.plan import StepReport
+from admission.engine.messages import FINGERPRINT_KEY, REPORT_KEY, WorkerProfile, orders_in
+from admission.engine.scheduler.demands import shapes_from_config
+from admission.engine.settings import settings_of
+from admission.policy import parse_policy
+from tests.support.engines import core_of, engine
+from tests.support.models import model_folder
+
+BLOCK_SIZE = 16
+NEW_TOKEN = 9
+
+
+@functools.cache
+def config_for(**options):
+    options = {"block_size": BLOCK_SIZE, "max_num_seqs": 32, "dtype": "float32"} | options
+    model = str(model_folder("llama"))
+    return EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
+
+
+@functools.cache
+def _kv_cache_config():
+    with engine(model_folder("llama"), block_size=BLOCK_SIZE) as llm:
+        return core_of(llm).scheduler.kv_cache_config
+
+
+def scheduler_for(config, blocks=1000):
+    config.cache_config.num_gpu_blocks = blocks
+    return config.scheduler_config.get_scheduler_cls()(
+        vllm_config=config,
+        kv_cache_config=dataclasses.replace(_kv_cache_config(), num_blocks=blocks),
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=BLOCK_SIZE,
+    )
+
+
+def true_scores(prompt, weights=0):
+    """A number for each row that depends on all that a real score would."""
+    checksums, running = [], weights
+    for token in prompt:
+        running = zlib.crc32(token.to_bytes(4), running)
+        checksums.append(running % 2**20)
+    return checksums[1:]
+
+
+class BareEngine:
+    """Steps as `EngineCore` does, with as many in flight."""
+
+    def __init__(self, policy="", headroom=1 << 30, blocks=1000, plugin=True, **options):
+        if plugin:
+            options["scheduler_cls"] = "admission.Scheduler"
+        self.config = config_for(**options)
+        if settings := settings_of(self.config):
+            settings.profile = WorkerProfile(headroom, 0, shapes_from_config(self.config))
+            settings.policy_source.policy = parse_policy(policy.encode(), origin="test")
+        self.scheduler = scheduler_for(self.config, blocks)
+        self.headroom = headroom
+        self.weights = 0
+        # What the next steps that have a plan fail at: None, "scoring" or "sampling".
+        self.failures = deque()
+        self.scores, self.errors, self.finished = {}, {}, []
+        self.computed_tokens = 0
+        self.last_plan = None
+        self._prompts = {}
+        self._in_flight = deque()
+        init_none_hash(sha256)
+        self._hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
+
+    def add(self, req_id, prompt, params, **options):
+        self._prompts[req_id] = prompt
+        self.scheduler.add_request(
+            Request(req_id, prompt, params, None, block_hasher=self._hasher, **options)
+        )
+
+    def set_policy(self, text):
+        self.scheduler.controller.policy = parse_policy(text.encode(), origin="test")
+        self.scheduler.tick()
+
+    def step(self):
+        """Schedule one step, and give each request's tokens in it."""
+        scheduled = self.scheduler.schedule()
+        self.computed_tokens += scheduled.total_num_scheduled_tokens
+        self._in_flight.append((scheduled, self.execute(scheduled)))
+        if len(self._in_flight) >= self.config.max_concurrent_batches:
+            self._take_output()
+        return scheduled.num_scheduled_tokens
+
+    def run(self, most_steps=5000):
+        """Step to the end, and give the steps that were not empty."""
+        steps = []
+        while self.scheduler.has_requests():
+            steps.append(self.step())
+            assert len(steps) < most_steps
+        while self._in_flight:
+            self._take_output()
+        return [step for step in steps if step]
+
+    def counts(self):
+        updates = self.scheduler.tally.drain()
+        return {(name, *labels[:1]): sum(values) for name, labels, values in updates}
+
+    def execute(self, scheduled):
+        req_ids, requests = list(scheduled.num_scheduled_tokens), self.scheduler.requests
+        tokens = [[] if requests[i].is_prefill_chunk else [NEW_TOKEN] for i in req_ids]
+        output = ModelRunnerOutput(req_ids=req_ids, sampled_token_ids=tokens)
+        orders = orders_in(scheduled)
+        self.last_plan = orders and orders.plan
+        if orders:
+            self._follow(orders, output)
+        return output
+
+    def _follow(self, orders, output):
+        failure = self.failures.popleft() if self.failures else None
+        for job in orders.plan.jobs if failure != "scoring" else ():
+            for req_id, start, end in job.spans:
+                scores = true_scores(self._prompts[req_id], self.weights)[start:end]
+                column = torch.tensor(scores)
+                wide = column[:, None] + torch.arange(1 + job.output.top_k)
+                output.prompt_logprobs_dict[req_id] = LogprobsTensors(
+                    wide.int(), wide.float(), column
+                )
+        if failure == "sampling":
+            output.sampled_token_ids = [[0] * len(t) for t in output.sampled_token_ids]
+        estimate = orders.plan.estimated_bytes(self.scheduler.controller.shapes)
+        report = StepReport(self.headroom, estimate, estimate, bool(failure), failure == "sampling")
+        output.prompt_token_id_logprobs_dict[REPORT_KEY] = torch.tensor(report)
+        if orders.scrutiny != "none":
+            output.prompt_token_id_logprobs_dict[FINGERPRINT_KEY] = torch.tensor([[self.weights]])
+
+    def _take_output(self):
+        batches = self.scheduler.update_from_output(*self._in_flight.popleft())
+        for output in batches[0].outputs if batches else ():
+            req_id = output.request_id
+            assert set(output.new_token_ids) <= {NEW_TOKEN}
+            if (tensors := output.new_prompt_logprobs_tensors) is not None:
+                ids, logprobs, ranks = (tensor.numpy() for tensor in tensors[:3])
+                wide = ranks[:, None] + np.arange(ids.shape[1])
+                assert req_id not in self.scores
+                assert (ids == wide).all()
+                assert (logprobs == wide).all()
+                self.scores[req_id] = ranks.tolist(), ids.shape[1] - 1
+            if output.error:
+                self.errors[req_id] = output.error
+            elif output.finished:
+                self.finished.append(req_id)
+
+    def assert_at_rest(self):
+        scheduler = self.scheduler
+        scheduler.tick()
+        assert not (scheduler.controller.tickets or scheduler.controller._demands)
+        assert not (scheduler._sheets or scheduler._reuses or scheduler._leaders)
+        assert not (scheduler._steps_in_flight or scheduler._epochs_in_flight)
+        assert not scheduler.controller._waiting
+        assert scheduler.kv_cache_manager.usage == 0
