@@ -30,7 +30,7 @@ class Samples:
     def text(self, unit: str) -> str:
         """The median, then the lowest and highest."""
         median, low, high = (
-            f"{value:.2f}" if value < 100 else f"{value:.0f}"
+            f"{value:.3g}" if value < 100 else f"{value:.0f}"
             for value in (self.median, min(self.values), max(self.values))
         )
         return f"{median}{unit}" + (f" ({low}-{high})" if len(self.values) > 1 else "")
@@ -79,7 +79,7 @@ class Row:
         if self.at_most is None:
             return ""
         met = self.ratio.median <= self.at_most
-        return f"{self.at_most:.2f}x: {'met' if met else 'missed'}"
+        return f"{self.at_most:.3g}x: {'met' if met else 'missed'}"
 
 
 @dataclass
@@ -129,11 +129,13 @@ class Report:
 
 
 def argument_parser(
-    description: str | None, rounds: int = 5
+    description: str | None, rounds: int = 5, parts: Sequence[str] = ()
 ) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--rounds", type=int, default=rounds)
+    if parts:
+        parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     return parser
 
 

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks.pairs import SMOL as MODEL  # isort: skip
 import httpx
 import numpy as np
 import torch
@@ -30,7 +31,6 @@ from admission.engine.frontend.state import front_ends
 from benchmarks.harness import Report, Row, Samples, argument_parser, interleave
 from tests.support.synthetic_server import SyntheticServer, synthetic_server
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOP_K = 100
 PROMPT_TOKENS = 500
 ENGLISH = (Path(__file__).parents[1] / "LICENSE").read_text()

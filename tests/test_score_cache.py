@@ -10,7 +10,11 @@ from admission.score_sheet import ScoreSheet
 
 def rows(count, top_k):
     shape = count, 1 + top_k
-    return np.zeros(shape, np.int32), np.zeros(shape, np.float32), np.zeros(count, np.int64)
+    return (
+        np.zeros(shape, np.int32),
+        np.zeros(shape, np.float32),
+        np.zeros(count, np.int64),
+    )
 
 
 def test_the_least_recently_used_goes_first():
@@ -27,7 +31,9 @@ def test_the_least_recently_used_goes_first():
     assert not cache.add(Entry("huge", 0, 16, 1000))
 
 
-@pytest.mark.parametrize(("block_size", "top_k"), [(1, 0), (16, 1), (64, 20), (64, 1000)])
+@pytest.mark.parametrize(
+    ("block_size", "top_k"), [(1, 0), (16, 1), (64, 20), (64, 1000)]
+)
 def test_a_full_cache_takes_no_more_than_its_size(block_size, top_k):
     size_bytes = 4 << 20
     tracemalloc.start()

@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> int:
     with _vllm_logging_to_a_file() as screen:
 
         def say(text: str) -> None:
-            print(f"[{time.monotonic() - started:3.0f} s] {text}", file=screen, flush=True)
+            print(
+                f"[{time.monotonic() - started:3.0f} s] {text}", file=screen, flush=True
+            )
 
         say("Importing vLLM")
         from admission.cli import demo_engine
@@ -77,7 +79,7 @@ def _print_table(outcomes: "list[Outcome | None]") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table("", "Headroom", "Outcome", "Sampling memory", "Time", "Largest logprob gap")
+    table = Table("", "Headroom", "Outcome", "Sampling memory", "Time", "Worst gap")
     reference = outcomes[0]
     for (name, headroom, _), outcome in zip(RUNS, outcomes, strict=True):
         cells = ["engine died"]

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -11,8 +11,6 @@ from vllm import LLM, SamplingParams
 from vllm.tokenizers import get_tokenizer
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from admission.engine.plugin import FLAG
-from admission.engine.seams import wrap
 from admission.headroom import HostProbe
 from admission.testbed.memory import HEADROOM_VARIABLE
 
@@ -30,17 +28,19 @@ class Outcome(NamedTuple):
 class PeakMeter:
     """A worker extension that measures the sampling stage, whoever runs it."""
 
+    sample_tokens: Any
     sampling_peak = 0
 
     def start_meter(self) -> None:
-        probe = HostProbe()
+        probe, sample = HostProbe(), self.sample_tokens
 
-        @wrap(self, "sample_tokens")
-        def measured(sample: Callable[..., Any], *args: Any) -> Any:
+        def measured(*args: Any) -> Any:
             probe.reset_peak()
             output = sample(*args)
             self.sampling_peak = max(self.sampling_peak, probe.peak_bytes())
             return output
+
+        self.sample_tokens = measured
 
     def read_meter(self) -> int:
         return self.sampling_peak
@@ -63,7 +63,7 @@ def engine(model: str, headroom_bytes: int | None, guarded: bool) -> Iterator[LL
         max_num_batched_tokens=1024,
         distributed_executor_backend="mp",
         worker_extension_cls=f"{__name__}.{PeakMeter.__name__}",
-        scheduler_cls=FLAG if guarded else None,
+        scheduler_cls="admission.Scheduler" if guarded else None,
     )
     try:
         yield llm

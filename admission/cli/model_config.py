@@ -8,7 +8,13 @@ from typing import Any
 from admission.cli.errors import CommandError
 
 MAX_CONFIG_BYTES = 16 << 20
-_TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config", "decoder")
+_TEXT_SECTIONS = (
+    "thinker_config",
+    "text_config",
+    "llm_config",
+    "language_config",
+    "decoder",
+)
 _SPELLINGS = {
     "vocab_size": ("vocab_size", "padded_vocab_size"),
     "hidden_size": ("hidden_size", "n_embd", "d_model", "dim"),

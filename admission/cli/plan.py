@@ -30,7 +30,9 @@ def add_parser(subparsers: Any) -> None:
     add = parser.add_argument
     add("model", help="a name on the Hugging Face Hub, a folder or a config.json")
     add("--tokens", type=_count, default=8192, help="in the prompt (default: 8192)")
-    add("-k", "--k", "--top-k", type=int, default=1, help="prompt_logprobs (default: 1)")
+    add(
+        "-k", "--k", "--top-k", type=int, default=1, help="prompt_logprobs (default: 1)"
+    )
     add("-tp", "--tensor-parallel-size", type=_count, default=1, metavar="RANKS")
     add("--headroom", type=_size, default="1GiB", help="free on a rank (default: 1GiB)")
     add("--max-num-batched-tokens", type=_count, default=8192, metavar="TOKENS")
@@ -59,7 +61,9 @@ def _shapes(args: argparse.Namespace) -> Shapes:
     return Shapes(head, SamplerShape(vocab_size, *common), _ASYNC_STEPS_IN_FLIGHT)
 
 
-def _figures(args: argparse.Namespace, shapes: Shapes, policy: Policy) -> dict[str, Any]:
+def _figures(
+    args: argparse.Namespace, shapes: Shapes, policy: Policy
+) -> dict[str, Any]:
     head, rows = shapes.head, args.tokens - 1
     if not -1 <= args.k <= head.vocab_size:
         raise CommandError(f"k is {args.k}; expected 0 to {head.vocab_size}, or -1")
@@ -132,7 +136,9 @@ def _report(figures: dict[str, Any]) -> str:
 def _count(text: str) -> int:
     digits = text.replace(",", "").replace("_", "")
     if not (digits.isdecimal() and 0 < int(digits) <= _MAX_COUNT):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {_MAX_COUNT}")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number from 1 to {_MAX_COUNT}"
+        )
     return int(digits)
 
 

@@ -20,6 +20,7 @@ class HostPlatform(Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    ray_device_key = "GPU"  # which Ray only counts: start it with num_gpus
 
     @classmethod
     def pre_register_and_update(cls, parser: ArgumentParser | None = None) -> None:
@@ -53,10 +54,11 @@ class HostPlatform(Platform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from admission.testbed import experts, kernels
+        from admission.testbed import convolution, experts, kernels
 
         kernels.install()
         experts.install()
+        convolution.install()
 
     @classmethod
     def import_kernels(cls) -> None:

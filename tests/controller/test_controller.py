@@ -40,7 +40,9 @@ class Bench:
 
     def step(self):
         """Each request's rows in the step, and its plan."""
-        claims = [Claim(i, rows, is_prefill=rows > 0) for i, rows in self.rows_left.items()]
+        claims = [
+            Claim(i, rows, is_prefill=rows > 0) for i, rows in self.rows_left.items()
+        ]
         self.controller.open_step(claims)
         granted = [
             claim._replace(scoring_rows=rows)
@@ -68,7 +70,9 @@ class Bench:
         (10, 1000, False, 32, {"shrink", "split"}),
     ],
 )
-def test_it_takes_the_first_action_that_fits(headroom_mib, top_k, is_whole, chunk_rows, decisions):
+def test_it_takes_the_first_action_that_fits(
+    headroom_mib, top_k, is_whole, chunk_rows, decisions
+):
     bench = Bench(headroom_mib)
     bench.add("a", 8000, top_k)
     rows, plan = bench.step()
@@ -85,7 +89,11 @@ def test_each_request_is_scored_at_its_own_k():
 
 
 def test_the_sampler_is_chunked_before_decodes_are_capped():
-    for headroom_mib, decodes, chunk_rows in (400, 256, 256), (120, 256, 64), (40, 98, 16):
+    for headroom_mib, decodes, chunk_rows in (
+        (400, 256, 256),
+        (120, 256, 64),
+        (40, 98, 16),
+    ):
         bench = Bench(headroom_mib)
         for number in range(256):
             bench.add(str(number), sampling=FILTERED)
@@ -152,13 +160,20 @@ def test_failures_refuse_a_request_only_at_the_floor_or_with_no_progress():
 @given(
     headroom_mib=st.integers(16, 400),
     prompts=st.lists(
-        st.tuples(st.integers(1, 3000), st.sampled_from([0, 1, 20, 256, 257, 1000, 9000])),
+        st.tuples(
+            st.integers(1, 3000), st.sampled_from([0, 1, 20, 256, 257, 1000, 9000])
+        ),
         min_size=1,
         max_size=5,
     ),
-    decodes=st.lists(st.sampled_from([Sampling(), FILTERED, Sampling(logprobs_width=5000)]), max_size=30),
+    decodes=st.lists(
+        st.sampled_from([Sampling(), FILTERED, Sampling(logprobs_width=5000)]),
+        max_size=30,
+    ),
 )
-def test_no_plan_exceeds_the_budget_and_every_row_gets_one_step(headroom_mib, prompts, decodes):
+def test_no_plan_exceeds_the_budget_and_every_row_gets_one_step(
+    headroom_mib, prompts, decodes
+):
     bench = Bench(headroom_mib)
     for number, sampling in enumerate(decodes):
         bench.add(f"decode {number}", sampling=sampling)

@@ -38,20 +38,29 @@ EXTENSIONS = "tests.support.extensions"
 
 def run_python(program, **env):
     return subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | env, capture_output=True, text=True
+        [sys.executable, "-c", program],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
     )
 
 
 def test_installed_but_off_it_wraps_only_the_config(models):
-    result = run_python(f"""
+    result = run_python(
+        f"""
 import sys
 from vllm import LLM
 from vllm.v1.engine.core import EngineCore
 LLM({str(models("llama"))!r}).generate([[5, 6]])
 assert not hasattr(EngineCore.step, "__wrapped__")
 print(*sorted(name for name in sys.modules if name.startswith("admission.engine.")))
-""", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    assert result.stdout.splitlines()[-1] == "admission.engine.plugin admission.engine.seams"
+""",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    )
+    assert (
+        result.stdout.splitlines()[-1]
+        == "admission.engine.plugin admission.engine.seams"
+    )
 
 
 @pytest.mark.slow
@@ -69,13 +78,20 @@ LLM({str(models("llama"))!r}, scheduler_cls="admission.Scheduler")
 def test_spawned_processes_get_it_from_the_config(models):
     env = OWN_PROCESS | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with engine(models("llama"), 200 * MIB, policy=SPLITTING, env=env) as llm:
-        assert_matches_transformers(generate(llm, [PROMPT], scoring(2))[0], models("llama"), 2)
+        assert_matches_transformers(
+            generate(llm, [PROMPT], scoring(2))[0], models("llama"), 2
+        )
         assert metric(llm, "decisions_total", action="split") == 1
 
 
 def test_a_wrong_policy_stops_start_up(models):
-    message = r"policy.yaml, line 1: unknown key 'memory.bugdet'; expected one of budget"
-    with pytest.raises(PolicyError, match=message), engine(models("llama"), policy="memory: {bugdet: 1}"):
+    message = (
+        r"policy.yaml, line 1: unknown key 'memory.bugdet'; expected one of budget"
+    )
+    with (
+        pytest.raises(PolicyError, match=message),
+        engine(models("llama"), policy="memory: {bugdet: 1}"),
+    ):
         pass
 
 
@@ -88,13 +104,20 @@ def test_a_diffusion_model_is_refused_with_the_reason(models, monkeypatch):
 
 @pytest.mark.parametrize("name", ["OwnScheduler", "OwnSchedulerOnOurs"])
 def test_a_user_s_scheduler_keeps_working(models, name):
-    with engine(models("llama"), policy=SPLITTING, scheduler_cls=f"{EXTENSIONS}.{name}") as llm:
-        assert_matches_transformers(generate(llm, [PROMPT], scoring(2))[0], models("llama"), 2)
+    with engine(
+        models("llama"), policy=SPLITTING, scheduler_cls=f"{EXTENSIONS}.{name}"
+    ) as llm:
+        assert_matches_transformers(
+            generate(llm, [PROMPT], scoring(2))[0], models("llama"), 2
+        )
         assert core_of(llm).scheduler.steps >= 4
 
 
 def test_a_user_s_logits_processor_sees_every_chunk(models):
-    options = {"logits_processors": [ForcesOneToken], "policy": "memory: {budget: 200KiB}"}
+    options = {
+        "logits_processors": [ForcesOneToken],
+        "policy": "memory: {budget: 200KiB}",
+    }
     with engine(models("llama"), **options) as llm:
         outputs = generate(llm, [PROMPT[:n] for n in range(1, 17)], plain(3))
         assert {tuple(o.outputs[0].token_ids) for o in outputs} == {(FORCED_TOKEN,) * 3}
@@ -109,13 +132,17 @@ def test_a_user_s_stat_logger_keeps_working(models):
             pass
 
         def record(self, scheduler_stats, iteration_stats, *args, **kwargs):
-            finished.extend(iteration_stats.finished_requests if iteration_stats else ())
+            finished.extend(
+                iteration_stats.finished_requests if iteration_stats else ()
+            )
 
         def log_engine_initialized(self):
             pass
 
     async def serve_one():
-        arguments = AsyncEngineArgs(str(models("llama")), dtype="float32", scheduler_cls="admission.Scheduler")
+        arguments = AsyncEngineArgs(
+            str(models("llama")), dtype="float32", scheduler_cls="admission.Scheduler"
+        )
         llm = AsyncLLM.from_engine_args(arguments, stat_loggers=[Counting])
         try:
             prompt = {"type": "token", "prompt_token_ids": PROMPT}
@@ -135,7 +162,10 @@ def test_engines_in_one_process_keep_their_own_policies(models):
             engine(models("llama"), env=OWN_PROCESS) as off,
         ):
             for llm, cached in (splitting, 192), (default, 192), (off, 0):
-                assert generate(llm, [PROMPT] * 2, scoring(1))[1].num_cached_tokens == cached
+                assert (
+                    generate(llm, [PROMPT] * 2, scoring(1))[1].num_cached_tokens
+                    == cached
+                )
             assert metric(splitting, "decisions_total", action="split") == 1
             assert metric(default, "decisions_total", action="split") == 0
 
@@ -143,12 +173,17 @@ def test_engines_in_one_process_keep_their_own_policies(models):
 def test_observing_changes_no_step_and_no_bit(models):
     prompts, runs = [PROMPT, PROMPT, PROMPT[:9]], []
     params = [scoring(2), scoring(2000), plain(5, logit_bias={9: 1.0})]
-    for policy in (None, "mode: observe\nmemory: {budget: 200KiB}\n" + SPLITTING):
+    for policy in (None, "mode: observe\nmemory: {budget: 100KiB}\n" + SPLITTING):
         with engine(models("llama"), policy=policy, max_logprobs=-1) as llm:
-            runs.append((generate(llm, prompts, params), core_of(llm).num_executed_steps))
+            runs.append(
+                (generate(llm, prompts, params), core_of(llm).num_executed_steps)
+            )
             if policy:
                 for action in ("split", "defer", "refuse"):
-                    assert metric(llm, "decisions_total", action=action, mode="observe") > 0
+                    assert (
+                        metric(llm, "decisions_total", action=action, mode="observe")
+                        > 0
+                    )
                 assert metric(llm, "decisions_total", mode="enforce") == 0
                 assert metric(llm, "refusals_total", mode="enforce") == 0
                 assert metric(llm, "scored_rows_total", source="computed") == 2 * 199

@@ -28,7 +28,10 @@ PROMPT = random_tokens(10 * BLOCK + 5)
 
 def score(llm, prompts, top_k=1, salt=None, **options):
     """Checks each answer, and gives its cached tokens."""
-    inputs = [{"prompt_token_ids": p} | ({"cache_salt": salt} if salt else {}) for p in prompts]
+    inputs = [
+        {"prompt_token_ids": p} | ({"cache_salt": salt} if salt else {})
+        for p in prompts
+    ]
     outputs = generate(llm, inputs, scoring(top_k, **options))
     model, first_row = llm.model_config.model, options.get("prompt_logprob_start", 0)
     for output in outputs:
@@ -51,7 +54,8 @@ class TestOneEngine:
         return shared
 
     @pytest.mark.parametrize(
-        ("length", "cached"), [(BLOCK - 1, 0), (BLOCK, 0), (BLOCK + 1, BLOCK), (2 * BLOCK + 1, 2 * BLOCK)]
+        ("length", "cached"),
+        [(BLOCK - 1, 0), (BLOCK, 0), (BLOCK + 1, BLOCK), (2 * BLOCK + 1, 2 * BLOCK)],
     )
     def test_block_edges_and_a_wider_then_a_narrower_k(self, llm, length, cached):
         hits = [score(llm, [PROMPT[:length]], k)[0] for k in (1, 1, 2, 1, 0, 2)]
@@ -65,7 +69,9 @@ class TestOneEngine:
     @pytest.mark.parametrize("together", [False, True])
     def test_ten_choices_compute_their_context_about_once(self, llm, together):
         prompts = [[*random_tokens(1024), choice] for choice in range(20, 30)]
-        hits = score(llm, prompts) if together else [score(llm, [p])[0] for p in prompts]
+        hits = (
+            score(llm, prompts) if together else [score(llm, [p])[0] for p in prompts]
+        )
         assert hits == [0] + [1024 - BLOCK] * 9
 
     def test_kv_evicted_and_scores_kept(self, llm):
@@ -73,7 +79,9 @@ class TestOneEngine:
         generate(llm, [random_tokens(1100, seed=s) for s in (1, 2)], plain(1))
         rows = metric(llm, "scored_rows_total", source="cache")
         assert score(llm, [PROMPT]) == [0]
-        assert metric(llm, "scored_rows_total", source="cache") == rows + len(PROMPT) - 1
+        assert (
+            metric(llm, "scored_rows_total", source="cache") == rows + len(PROMPT) - 1
+        )
 
     def test_scores_evicted_and_kv_kept(self, llm):
         score(llm, [PROMPT])
@@ -102,7 +110,10 @@ class TestOneEngine:
     def test_n_choices_score_the_prompt_once(self, llm):
         rows = metric(llm, "scored_rows_total", source="computed")
         score(llm, [PROMPT], n=8, temperature=1)
-        assert metric(llm, "scored_rows_total", source="computed") == rows + len(PROMPT) - 1
+        assert (
+            metric(llm, "scored_rows_total", source="computed")
+            == rows + len(PROMPT) - 1
+        )
 
     def test_siblings_under_preemption(self, llm):
         prompts = [PROMPT + random_tokens(60, seed=seed) for seed in range(12)]
@@ -143,20 +154,34 @@ def test_kv_from_a_connector_is_declined(models, monkeypatch):
         kv_connector_module_path=EmptyPromises.__module__,
         kv_role="kv_both",
     )
-    with guarded(models("llama"), block_size=BLOCK, kv_transfer_config=connector) as llm:
+    with guarded(
+        models("llama"), block_size=BLOCK, kv_transfer_config=connector
+    ) as llm:
         for seed, share in enumerate([0.5, 1.0]):
             monkeypatch.setattr(core_of(llm).scheduler.connector, "share", share)
             prompt = random_tokens(512, seed=seed)
             assert score(llm, [prompt, prompt]) == [0, 512 - BLOCK]
-        assert generate(llm, [random_tokens(512, seed=9)], plain(1))[0].num_cached_tokens
+        assert generate(llm, [random_tokens(512, seed=9)], plain(1))[
+            0
+        ].num_cached_tokens
 
 
 def test_adapters_and_one_reloaded_under_its_name(models, tmp_path):
     model, folder = models("llama"), tmp_path / "adapter"
-    options = {"enable_lora": True, "max_loras": 2, "block_size": BLOCK, "dtype": "bfloat16"}
-    adapters = [LoRARequest(f"a{i}", 1 + i, str(lora_folder(model, i))) for i in range(3)]
+    options = {
+        "enable_lora": True,
+        "max_loras": 2,
+        "block_size": BLOCK,
+        "dtype": "bfloat16",
+    }
+    adapters = [
+        LoRARequest(f"a{i}", 1 + i, str(lora_folder(model, i))) for i in range(3)
+    ]
     with engine(model, enable_prefix_caching=False, **options) as llm:
-        expected = [generate(llm, [PROMPT], scoring(2), lora_request=a) for a in [*adapters, None]]
+        expected = [
+            generate(llm, [PROMPT], scoring(2), lora_request=a)
+            for a in [*adapters, None]
+        ]
 
     def check(llm, adapter, version):
         outputs = generate(llm, [PROMPT], scoring(2), lora_request=adapter)

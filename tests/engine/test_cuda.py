@@ -23,7 +23,11 @@ def test_no_step_waits_for_the_device(models):
     with engine(models("wide"), env=env, **options) as llm:
         expected = generate(llm, prompts, params)
     env |= {"VLLM_GPU_SYNC_CHECK": "error"}
-    with engine(models("wide"), policy="memory: {budget: 32MiB}", env=env, **options) as llm:
-        assert_same_outputs(generate(llm, prompts, params)[:2], expected[:2], tolerance=0.25)
+    with engine(
+        models("wide"), policy="memory: {budget: 32MiB}", env=env, **options
+    ) as llm:
+        assert_same_outputs(
+            generate(llm, prompts, params)[:2], expected[:2], tolerance=0.25
+        )
         assert metric(llm, "decisions_total", action="shrink") > 0
         assert metric(llm, "underestimates_total") == 0

@@ -21,7 +21,12 @@ from tests.support import (
 from tests.support.models import IMAGE_TOKEN_ID
 
 slow = pytest.mark.slow
-SMALL = {"block_size": 16, "max_num_batched_tokens": 256, "max_num_seqs": 16, "max_model_len": 2048}
+SMALL = {
+    "block_size": 16,
+    "max_num_batched_tokens": 256,
+    "max_num_seqs": 16,
+    "max_model_len": 2048,
+}
 SPLITTING = "scoring: {max_rows_per_step: 40}"
 STEM = random_tokens(150)
 MIXED = [
@@ -32,7 +37,12 @@ MIXED = [
     (random_tokens(90, seed=2), scoring(0, prompt_logprob_start=40)),
     (STEM[:9], plain(8, structured_outputs=StructuredOutputsParams(regex="[a-f]{40}"))),
 ]
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 3,
+}
 
 
 def assert_parity(model, requests=MIXED, stock_changes=None, **options):
@@ -56,11 +66,14 @@ def assert_parity(model, requests=MIXED, stock_changes=None, **options):
         "phi",
         "padded",
         "hybrid",
-        *(pytest.param(name, marks=slow) for name in ("llama", "qwen", "cohere", "granite", "gpt2", "moe")),
+        *(
+            pytest.param(name, marks=slow)
+            for name in ("llama", "qwen", "cohere", "granite", "gpt2", "moe")
+        ),
     ],
 )
 def test_model_families(models, family):
-    assert assert_parity(models(family))
+    assert assert_parity(models(family), enable_prefix_caching=True)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +99,14 @@ def test_sharded_heads(models, family):
 
 def test_speculation_against_a_run_without_it(models):
     lengths = [457, 512, 513, 1714]
-    requests = [((random_tokens(9, seed=n) * 200)[:n], scoring(1, max_tokens=8)) for n in lengths]
+    requests = [
+        ((random_tokens(9, seed=n) * 200)[:n], scoring(1, max_tokens=8))
+        for n in lengths
+    ]
     without = {"speculative_config": None}
-    assert_parity(models("llama"), requests + MIXED[:3], without, speculative_config=NGRAM)
+    assert_parity(
+        models("llama"), requests + MIXED[:3], without, speculative_config=NGRAM
+    )
 
 
 def test_speculating_decodes_take_turns_in_a_small_budget(models):
@@ -105,7 +123,10 @@ def test_images(models, whole_items):
     def request(colour):
         tokens = [*STEM[:30], IMAGE_TOKEN_ID, *STEM[30:80]]
         image = Image.new("RGB", (32, 32), colour)
-        return {"prompt_token_ids": tokens, "multi_modal_data": {"image": image}}, scoring(2)
+        return {
+            "prompt_token_ids": tokens,
+            "multi_modal_data": {"image": image},
+        }, scoring(2)
 
     requests = [request("red"), request("blue"), request("red"), *MIXED[:2]]
     assert_parity(models("multimodal"), requests, disable_chunked_mm_input=whole_items)

@@ -164,8 +164,12 @@ def test_when_nothing_can_be_sampled_the_engine_outlives_its_requests(llm):
 
 
 @pytest.mark.slow
-def test_a_rank_that_cannot_tell_the_others_stops_the_engine_rather_than_diverge(models):
+def test_a_rank_that_cannot_tell_the_others_stops_the_engine_rather_than_diverge(
+    models,
+):
     with guarded(models("llama"), HEADROOM, tensor_parallel_size=2) as llm:
-        on_last_rank(llm, before, "sampling", [False] * 3 + [True] * 99, fail_to_allocate)
+        on_last_rank(
+            llm, before, "sampling", [False] * 3 + [True] * 99, fail_to_allocate
+        )
         with pytest.raises(RuntimeError):
             generate(llm, PROMPTS[:1], plain(20, temperature=0.5))

@@ -48,7 +48,9 @@ def by_worker_extension(llm, model):
 
 
 def behind_the_engine_s_back(llm, model):
-    core_of(llm).model_executor.collective_rpc("load_from", args=(model / "model.safetensors",))
+    core_of(llm).model_executor.collective_rpc(
+        "load_from", args=(model / "model.safetensors",)
+    )
 
 
 def with_a_reset(llm, model):
@@ -63,11 +65,20 @@ def no_device_to_wait_for(monkeypatch):
 
 @pytest.mark.parametrize(
     "update",
-    [by_weight_transfer, by_reload, by_worker_extension, behind_the_engine_s_back, with_a_reset],
+    [
+        by_weight_transfer,
+        by_reload,
+        by_worker_extension,
+        behind_the_engine_s_back,
+        with_a_reset,
+    ],
 )
 def test_new_weights(models, update):
     old, new = models("llama"), models("llama", seed=1)
-    options = {"worker_extension_cls": LOADER, "weight_transfer_config": {"backend": "inproc"}}
+    options = {
+        "worker_extension_cls": LOADER,
+        "weight_transfer_config": {"backend": "inproc"},
+    }
     with guarded(old, **options) as llm:
         assert_scores_as(llm, old)
         update(llm, new)
@@ -96,7 +107,11 @@ def test_a_write_to_one_weight_in_place(models):
         worker.model_runner.model.lm_head.weight.data[token, 3] += 5
         before = reference_logprobs(model, PROMPTS[0])[99, token].item()
         (after,) = generate(llm, PROMPTS[:1], scoring(0))
-        (fresh,) = generate(llm, [{"prompt_token_ids": PROMPTS[0], "cache_salt": "s"}], scoring(0))
+        (fresh,) = generate(
+            llm, [{"prompt_token_ids": PROMPTS[0], "cache_salt": "s"}], scoring(0)
+        )
         logprob = after.prompt_logprobs[100][token].logprob
-        assert logprob == pytest.approx(fresh.prompt_logprobs[100][token].logprob, abs=1e-4)
+        assert logprob == pytest.approx(
+            fresh.prompt_logprobs[100][token].logprob, abs=1e-4
+        )
         assert logprob != pytest.approx(before, abs=1e-2)

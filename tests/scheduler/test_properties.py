@@ -32,7 +32,9 @@ def random_engine(rng):
 def add_random_request(rng, engine, req_id):
     """Returns its prompt, its k and its first row."""
     length = rng.choice([2, 16, 17, 33, 48, 49, rng.randint(2, 200)])
-    prompt = rng.choice(STEMS)[:length] + rng.choices([3, 4], k=rng.choice([0, 1, 1, 20]))
+    prompt = rng.choice(STEMS)[:length] + rng.choices(
+        [3, 4], k=rng.choice([0, 1, 1, 20])
+    )
     top_k, tokens = rng.choice([None, 0, 1, 1, 5, 300]), rng.choice([1, 1, 30])
     start = rng.choice([0, 0, 0, rng.randrange(len(prompt) - 1)])
     params = plain(tokens)
@@ -82,7 +84,9 @@ def test_answers_stay_right_through_failures_aborts_and_new_weights(seed):
             asked[req_id] = (*add_random_request(rng, engine, req_id), engine.weights)
         match rng.randrange(40):
             case 0 | 1:
-                engine.failures += [rng.choice(["scoring", "sampling"])] * rng.randint(1, 3)
+                engine.failures += [rng.choice(["scoring", "sampling"])] * rng.randint(
+                    1, 3
+                )
             case 2 | 3 if scheduler.requests:
                 aborted.add(victim := rng.choice(list(scheduler.requests)))
                 scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
@@ -108,7 +112,9 @@ def test_answers_stay_right_through_failures_aborts_and_new_weights(seed):
             rows, width = engine.scores[req_id]
             # No row may come from weights that were gone before it was asked for.
             versions = range(weights, engine.weights + 1)
-            allowed = zip(*(true_scores(prompt, w)[start:] for w in versions), strict=True)
+            allowed = zip(
+                *(true_scores(prompt, w)[start:] for w in versions), strict=True
+            )
             assert all(row in ok for row, ok in zip(rows, allowed, strict=True))
             assert width == top_k
     engine.assert_at_rest()

@@ -1,7 +1,13 @@
 """Step tables: the tokens that each request gets, on vLLM's real scheduler."""
 
 import pytest
-from vllm.config import CacheConfig, DeviceConfig, ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import (
+    CacheConfig,
+    DeviceConfig,
+    ModelConfig,
+    SchedulerConfig,
+    VllmConfig,
+)
 from vllm.v1.request import Request, RequestStatus
 
 from tests.support import plain, random_tokens, scoring
@@ -31,7 +37,11 @@ def test_a_prompt_is_split_while_others_pass():
     ]
     assert engine.scores == {"a": (true_scores(A), 1), "b": (true_scores(B), 1)}
     counts = engine.counts()
-    assert [counts["decisions", act] for act in ("admit", "split", "defer")] == [3, 2, 1]
+    assert [counts["decisions", act] for act in ("admit", "split", "defer")] == [
+        3,
+        2,
+        1,
+    ]
 
 
 def test_rows_that_nobody_asked_for_do_not_count():
@@ -132,7 +142,9 @@ def test_a_step_looks_at_few_of_many_waiting_siblings():
     for number in range(2000):
         engine.add(str(number), A, scoring())
     look = engine.scheduler._handle_blocked_waiting_request
-    engine.scheduler._handle_blocked_waiting_request = lambda r: looks.append(r) or look(r)
+    engine.scheduler._handle_blocked_waiting_request = lambda r: (
+        looks.append(r) or look(r)
+    )
     engine.step()
     assert len(looks) < 300
 
@@ -145,14 +157,18 @@ def test_plain_steps_carry_no_plan():
     assert planned == 4  # each reads the headroom
 
 
-def test_a_hand_made_config_with_no_worker_is_bounded_by_the_budget(models, tmp_path, monkeypatch):
+def test_a_hand_made_config_with_no_worker_is_bounded_by_the_budget(
+    models, tmp_path, monkeypatch
+):
     (tmp_path / "policy.yaml").write_text("memory: {budget: 1MiB}")
     monkeypatch.setenv("ADMISSION_POLICY", str(tmp_path / "policy.yaml"))
     config = VllmConfig(
         ModelConfig(str(models("llama")), skip_tokenizer_init=True, dtype="float32"),
         cache_config=CacheConfig(block_size=16),
         scheduler_config=SchedulerConfig(
-            max_model_len=4096, is_encoder_decoder=False, scheduler_cls="admission.Scheduler"
+            max_model_len=4096,
+            is_encoder_decoder=False,
+            scheduler_cls="admission.Scheduler",
         ),
         device_config=DeviceConfig("cpu"),
     )

@@ -15,7 +15,12 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from admission.controller.plan import StepReport
-from admission.engine.messages import FINGERPRINT_KEY, REPORT_KEY, WorkerProfile, orders_in
+from admission.engine.messages import (
+    FINGERPRINT_KEY,
+    REPORT_KEY,
+    WorkerProfile,
+    orders_in,
+)
 from admission.engine.scheduler.demands import shapes_from_config
 from admission.engine.settings import settings_of
 from admission.policy import parse_policy
@@ -28,7 +33,11 @@ NEW_TOKEN = 9
 
 @functools.cache
 def config_for(**options):
-    options = {"block_size": BLOCK_SIZE, "max_num_seqs": 32, "dtype": "float32"} | options
+    options = {
+        "block_size": BLOCK_SIZE,
+        "max_num_seqs": 32,
+        "dtype": "float32",
+    } | options
     model = str(model_folder("llama"))
     return EngineArgs(model, skip_tokenizer_init=True, **options).create_engine_config()
 
@@ -61,12 +70,16 @@ def true_scores(prompt, weights=0):
 class BareEngine:
     """Steps as `EngineCore` does, with as many in flight."""
 
-    def __init__(self, policy="", headroom=1 << 30, blocks=1000, plugin=True, **options):
+    def __init__(
+        self, policy="", headroom=1 << 30, blocks=1000, plugin=True, **options
+    ):
         if plugin:
             options["scheduler_cls"] = "admission.Scheduler"
         self.config = config_for(**options)
         if settings := settings_of(self.config):
-            settings.profile = WorkerProfile(headroom, 0, shapes_from_config(self.config))
+            settings.profile = WorkerProfile(
+                headroom, 0, shapes_from_config(self.config)
+            )
             settings.policy_source.policy = parse_policy(policy.encode(), origin="test")
         self.scheduler = scheduler_for(self.config, blocks)
         self.headroom = headroom
@@ -115,7 +128,10 @@ class BareEngine:
         return {(name, *labels[:1]): sum(values) for name, labels, values in updates}
 
     def execute(self, scheduled):
-        req_ids, requests = list(scheduled.num_scheduled_tokens), self.scheduler.requests
+        req_ids, requests = (
+            list(scheduled.num_scheduled_tokens),
+            self.scheduler.requests,
+        )
         tokens = [[] if requests[i].is_prefill_chunk else [NEW_TOKEN] for i in req_ids]
         output = ModelRunnerOutput(req_ids=req_ids, sampled_token_ids=tokens)
         orders = orders_in(scheduled)
@@ -137,10 +153,14 @@ class BareEngine:
         if failure == "sampling":
             output.sampled_token_ids = [[0] * len(t) for t in output.sampled_token_ids]
         estimate = orders.plan.estimated_bytes(self.scheduler.controller.shapes)
-        report = StepReport(self.headroom, estimate, estimate, bool(failure), failure == "sampling")
+        report = StepReport(
+            self.headroom, estimate, estimate, bool(failure), failure == "sampling"
+        )
         output.prompt_token_id_logprobs_dict[REPORT_KEY] = torch.tensor(report)
         if orders.scrutiny != "none":
-            output.prompt_token_id_logprobs_dict[FINGERPRINT_KEY] = torch.tensor([[self.weights]])
+            output.prompt_token_id_logprobs_dict[FINGERPRINT_KEY] = torch.tensor(
+                [[self.weights]]
+            )
 
     def _take_output(self):
         batches = self.scheduler.update_from_output(*self._in_flight.popleft())

@@ -1,5 +1,6 @@
 """Small random models of several families, written once and kept under build/."""
 
+import functools
 import hashlib
 import json
 import tempfile
@@ -137,6 +138,7 @@ def model_folder(name, dtype=None, seed=0, **overrides):
     return _cached(name, (recipe, model_type, settings), write)
 
 
+@functools.cache
 def narrow_model(vocab_size, dtype="float32"):
     """A large vocabulary on a small body, for tests of memory that need no speed."""
     return model_folder(

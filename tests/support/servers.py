@@ -107,4 +107,5 @@ def server(model, *flags, headroom=None, policy=None, env=None):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
-            print(running.log)  # pytest shows it if the test failed
+            if "PYTEST_CURRENT_TEST" in os.environ:
+                print(running.log)  # shown if the test failed

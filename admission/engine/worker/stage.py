@@ -22,7 +22,6 @@ logger = logging.getLogger("vllm.admission")
 T = TypeVar("T")
 
 
-
 class SamplingStage:
     """Every rank reaches the same decisions, from readings that they agree on."""
 

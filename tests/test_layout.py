@@ -1,0 +1,43 @@
+"""Which part of the package may import which."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "admission").rglob("*.py"))
+# Who may import each name, at the top of a module or inside a function.
+ALLOWED = {
+    "vllm": ("engine", "testbed", "cli.demo_engine"),
+    "torch": ("engine", "testbed", "scoring", "headroom"),
+    "admission.engine": ("engine", "__init__"),
+    "admission.testbed": ("testbed", "cli.demo_engine"),
+    "admission.cli": ("cli",),
+    "admission.scoring": ("scoring", "engine"),
+    "admission.headroom": ("engine", "cli.demo_engine"),
+}
+
+
+def imports_of(path):
+    """(module, name) for each import; the name is None for a plain `import`."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, None) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.module, alias.name) for alias in node.names)
+
+
+def is_within(name, *packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_imports_point_one_way(path):
+    part = ".".join(path.relative_to(ROOT / "admission").with_suffix("").parts)
+    for module, name in imports_of(path):
+        imported = f"{module}.{name}"
+        for package, importers in ALLOWED.items():
+            assert not is_within(imported, package) or is_within(part, *importers)
+        if is_within(part, "testbed") and is_within(imported, "admission"):
+            assert is_within(imported, "admission.testbed")
