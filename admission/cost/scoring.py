@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from admission.cost.tiling import BLOCK, padded_rows, tiling_for, usable_rows
+from admission.cost.tiling import BLOCK, group_size, padded_rows, tiling_for, usable_rows
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -133,8 +133,7 @@ def _scan_bytes(head: HeadShape, padded: int, rows: int, top_k: int) -> int:
     # Two tiles' block maxima, and a few numbers for the row's target and sums.
     small = 2 * tile // BLOCK + 128
     hidden = head.hidden_size * head.itemsize if head.tiled else 0
-    held = padded * (hidden + tile + small)
-    held += kept * (padded if tiling.searches_blocks(top_k) else rows)
+    held = padded * (hidden + tile + small) + rows * kept
     eager = 9 * min(rows, tiling.eager_rows) * tiling.columns
     matmul = _matmul_bytes(head, padded) if head.tiled else 0
     return held + max(eager, matmul, rows * passing + _pairs_bytes(head, rows, top_k))
@@ -146,18 +145,36 @@ def _shortlist_row_bytes(head: HeadShape, top_k: int) -> tuple[int, int]:
         return 0, 0
     tiling, itemsize = tiling_for(head.device), _tile_itemsize(head)
     top_k = min(top_k, head.scanned_columns)
-    # torch.topk's values and int64 places, and the int32 ids that those pick.
-    picked = top_k * (itemsize + 12 + _sort_bytes(head))
+    width = _searched_columns(head, top_k)
+    choosing = _top_k_row_bytes(head, width, top_k)
     if not tiling.searches_blocks(top_k):
-        columns = tiling.shortlist_columns(top_k, head.scanned_columns)
-        copy = 0 if head.device == "cpu" else columns * itemsize
-        return columns * (itemsize + 4), picked + copy
-    blocks = min(top_k, head.scanned_columns // BLOCK)
+        kept_ids = 4 * top_k if width < head.scanned_columns else 0
+        return width * itemsize + kept_ids, choosing
+    blocks = width // BLOCK
     tile_blocks = min(tiling.columns, head.scanned_columns) // BLOCK
-    # Logits, maximum and first id of each block; then the same for its replacement.
-    kept = blocks * (BLOCK * itemsize + itemsize + 4)
-    replacing = kept + 8 * blocks + (blocks + tile_blocks) * (itemsize + 4)
-    return kept, max(replacing, picked + 24 * top_k)
+    # Room on both sides of the tile, and each block's maximum and first id.
+    kept = 2 * width * itemsize + blocks * (itemsize + 4)
+    replacing = blocks * (itemsize + 24) + (blocks + tile_blocks) * (itemsize + 4)
+    return kept, max(replacing, choosing, top_k * (itemsize + 36))
+
+
+def _searched_columns(head: HeadShape, top_k: int) -> int:
+    tiling = tiling_for(head.device)
+    if tiling.searches_blocks(top_k):
+        return BLOCK * (min(top_k, head.scanned_columns // BLOCK) + 1)
+    return tiling.shortlist_columns(top_k, head.scanned_columns)
+
+
+def _top_k_row_bytes(head: HeadShape, width: int, top_k: int) -> int:
+    """The peak of `top_k_of`, with the int32 ids that its places become."""
+    itemsize, size = _tile_itemsize(head), group_size(width, top_k)
+    found = top_k * (itemsize + 8 + _sort_bytes(head))
+    if size == 1:
+        copy = 0 if head.device == "cpu" else width * itemsize
+        return found + copy + 4 * top_k
+    # The groups' maxima; their members, twice; then five int64 indices for each.
+    members = size * (top_k + 1) * itemsize
+    return found + max(width // size * itemsize, 2 * members, members + 33 * top_k)
 
 
 def _sort_bytes(head: HeadShape) -> int:
@@ -179,7 +196,6 @@ def _pairs_bytes(head: HeadShape, rows: int, top_k: int) -> int:
     """On a CPU, each thread of torch.topk copies a row into (value, index) pairs."""
     if head.device != "cpu":
         return 0
-    tiling, searched = tiling_for(head.device), top_k * BLOCK
-    if not tiling.searches_blocks(top_k):
-        searched = (2 * top_k + tiling.columns) * head.tp_size
-    return 16 * min(searched, head.padded_vocab_size) * min(rows, head.threads)
+    width = _searched_columns(head, top_k)
+    searched = max(width // group_size(width, top_k), top_k * head.tp_size) if top_k else 0
+    return 16 * searched * min(rows, head.threads)

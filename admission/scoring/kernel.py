@@ -1,5 +1,6 @@
 """What is kept of a tile of logits: one definition, compiled or run as it is."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from admission.cost.tiling import tiling_for
 
 Kernel = Callable[..., tuple[Tensor, ...]]
+
+LOG2_E = math.log2(math.e)
 
 
 class Sums(NamedTuple):
@@ -36,7 +39,8 @@ def reduce_tile(
     maxima = blocks.amax(dim=2)
     logits = blocks.flatten(1).float()
     new_peak = torch.maximum(peak, maxima.amax(dim=1).float())
-    added = (logits - new_peak[:, None]).exp_().sum(dim=1)
+    # exp2 is the cheaper of the two on a CPU, and what a GPU has in hardware.
+    added = (logits - new_peak[:, None]).mul_(LOG2_E).exp2_().sum(dim=1)
     # Counting in float32 is exact over a tile, and keeps to one vector type.
     above = (logits >= target[:, None]).sum(dim=1, dtype=torch.float32)
     return maxima, new_peak, total * (peak - new_peak).exp() + added, rank + above.int()

@@ -8,7 +8,7 @@ from torch import Tensor
 from admission.cost.tiling import BLOCK, padded_rows, tiling_for
 from admission.scoring.head import locate
 from admission.scoring.kernel import Kernel, Sums, eager_kernel
-from admission.scoring.shortlist import BlockShortlist, WideShortlist, blocks_to_keep
+from admission.scoring.shortlist import BlockShortlist, WideShortlist, room_for_blocks
 
 # Writes a chunk's logits, from a column of the shard on, into [padded rows, width].
 WriteTile = Callable[[int, Tensor], object]
@@ -23,10 +23,9 @@ class Scan:
         self.kernel, self.token_ids = kernel, token_ids
         self.tiling = tiling_for(like.device.type)
         self.top_k = min(top_k, len(token_ids))
-        self.kept_blocks = blocks_to_keep(self.tiling, self.top_k, len(token_ids))
+        self.room = room_for_blocks(self.tiling, rows, self.top_k, len(token_ids))
         tile_blocks = -(-min(self.tiling.columns, len(token_ids)) // BLOCK)
-        blocks = padded_rows(rows) * (tile_blocks + self.kept_blocks)
-        self.pool = like.new_empty(blocks * BLOCK)
+        self.pool = like.new_empty(padded_rows(rows) * tile_blocks * BLOCK + 2 * self.room)
 
     def rank(
         self,
@@ -72,7 +71,7 @@ class Scan:
         start, padded = 0, padded_rows(rows)
         while left := len(self.token_ids) - start:
             width = min(self.tiling.columns, left // BLOCK * BLOCK or left)
-            tile = self.pool[: padded * width].view(padded, width)
+            tile = self.pool.narrow(0, self.room, padded * width).view(padded, width)
             write_tile(start, tile)
             yield self.token_ids[start], tile[:rows]
             start += width
@@ -88,7 +87,7 @@ class Scan:
         if self.top_k == 0:
             return None
         if self.tiling.searches_blocks(self.top_k):
-            return BlockShortlist(self.pool, rows, self.top_k, self.kept_blocks)
+            return BlockShortlist(self.pool, self.room, rows, self.top_k)
         columns = self.tiling.shortlist_columns(self.top_k, len(self.token_ids))
         return WideShortlist(self.pool, rows, self.top_k, columns)
 

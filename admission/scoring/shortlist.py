@@ -3,21 +3,41 @@
 import torch
 from torch import Tensor
 
-from admission.cost.tiling import BLOCK, Tiling
+from admission.cost.tiling import BLOCK, Tiling, group_size
+
+
+def top_k_of(values: Tensor, top_k: int, in_order: bool) -> tuple[Tensor, Tensor]:
+    """`torch.topk`, searching only the k groups of columns with the largest maxima."""
+    rows, width = values.shape
+    size = group_size(width, top_k)
+    if size == 1:
+        return values.topk(top_k, sorted=in_order)
+    # A group's columns lie far apart, so that its maximum needs no shuffles.
+    groups = width // size
+    grouped = values[:, : size * groups].unflatten(1, (size, groups))
+    best = grouped.amax(dim=1).topk(top_k, sorted=False).indices
+    members = grouped.gather(2, best[:, None].expand(rows, size, top_k)).flatten(1)
+    candidates = torch.cat((members, values[:, size * groups :]), dim=1)
+    del members
+    top, places = candidates.topk(top_k, sorted=in_order)
+    # Past the groups' members, a place is one of the columns that were left over.
+    member = places.div(top_k, rounding_mode="floor").clamp_max_(size)
+    places.sub_(member, alpha=top_k)
+    group = best.gather(1, places.clamp_max(top_k - 1))
+    return top, group.where(member < size, places).add_(member, alpha=groups)
 
 
 class BlockShortlist:
     """Keeps the k blocks with the largest maxima: the top k logits are among them.
 
-    `pool` is one flat tensor, with the tile at its start and the kept blocks at its
-    end, so that a single lookup picks the best of both.
+    `pool` is [room for kept blocks, the tile, the same room again]. The kept blocks
+    change sides with each tile, so that one lookup moves the best of both.
     """
 
-    def __init__(self, pool: Tensor, rows: int, top_k: int, kept_blocks: int) -> None:
-        self.top_k, self.kept_blocks = top_k, kept_blocks
-        self.pool = pool
-        self.kept_start = len(pool) // BLOCK - rows * kept_blocks
+    def __init__(self, pool: Tensor, room: int, rows: int, top_k: int) -> None:
+        self.pool, self.room, self.top_k = pool.view(-1, BLOCK), room // BLOCK, top_k
         self.row = torch.arange(rows, device=pool.device)[:, None]
+        self.kept, self.is_on_left = self.pool[:0], True
         self.maxima = pool.new_empty(rows, 0)
         # The token id of each kept block's first column.
         self.first_ids = self.row.new_empty(rows, 0, dtype=torch.int32)
@@ -35,27 +55,31 @@ class BlockShortlist:
             return
         old, new = self.maxima.shape[1], maxima.shape[1]
         self.maxima, best = torch.cat((self.maxima, maxima), dim=1).topk(
-            min(self.kept_blocks, old + new), sorted=False
+            min(self.top_k, old + new), sorted=False
         )
         self.first_ids = first_ids.gather(1, best)
-        best += torch.where(
-            best < old, self.row * old + self.kept_start, self.row * new - old
-        )
-        blocks = self.pool.view(-1, BLOCK).index_select(0, best.view(-1))
-        self._kept().copy_(blocks.view(rows, -1))
+
+        if self.is_on_left:
+            source, target = self.pool[: -self.room], self.pool[-self.room :]
+            kept_start, tile_start = 0, self.room
+        else:
+            source, target = self.pool[self.room :], self.pool[: self.room]
+            kept_start, tile_start = len(source) - self.room, 0
+        in_kept = self.row * old + kept_start
+        best += in_kept.where(best < old, self.row * new + tile_start - old)
+        self.kept, self.is_on_left = target[: best.numel()], not self.is_on_left
+        torch.index_select(source, 0, best.view(-1), out=self.kept)
 
     def best(self) -> tuple[Tensor, Tensor]:
         """The top logits in descending order, and their ids."""
-        logits = self._kept()
-        if self.tail is not None:
-            logits = torch.cat((logits, self.tail), dim=1)
-        logits, places = logits.topk(self.top_k)
-        return logits, self.first_ids.gather(1, places // BLOCK) + places % BLOCK
-
-    def _kept(self) -> Tensor:
         rows, blocks = self.maxima.shape
-        kept = self.pool.narrow(0, self.kept_start * BLOCK, rows * blocks * BLOCK)
-        return kept.view(rows, blocks * BLOCK)
+        logits = self.kept.view(rows, blocks * BLOCK)
+        if self.tail is not None:
+            side = 0 if not self.is_on_left else len(self.pool) - self.room
+            spare = self.pool[side:].view(-1)[: logits.numel() + self.tail.numel()]
+            logits = torch.cat((logits, self.tail), dim=1, out=spare.view(rows, -1))
+        logits, places = top_k_of(logits, self.top_k, in_order=True)
+        return logits, self.first_ids.gather(1, places // BLOCK) + places % BLOCK
 
 
 class WideShortlist:
@@ -64,27 +88,32 @@ class WideShortlist:
     def __init__(self, like: Tensor, rows: int, top_k: int, columns: int) -> None:
         self.top_k = top_k
         self.logits = like.new_empty(rows, columns)
-        self.ids = like.new_empty(rows, columns, dtype=torch.int32)
         self.filled = 0
+        # The ids of what the last pruning kept. Later columns have consecutive ids.
+        self.kept_ids: Tensor | None = None
+        self.id_offset = 0
 
     def add(self, tile: Tensor, first_id: int, maxima: Tensor) -> None:
         width = tile.shape[1]
         if self.filled + width > self.logits.shape[1]:
-            kept = slice(self.top_k)
-            self.logits[:, kept], self.ids[:, kept] = self.best(in_order=False)
+            self.logits[:, : self.top_k], self.kept_ids = self.best(in_order=False)
             self.filled = self.top_k
-        columns = slice(self.filled, self.filled + width)
-        self.logits[:, columns] = tile
-        self.ids[:, columns] = torch.arange(
-            first_id, first_id + width, dtype=torch.int32, device=tile.device
-        )
+        self.logits[:, self.filled : self.filled + width] = tile
+        self.id_offset = first_id - self.filled
         self.filled += width
 
     def best(self, in_order: bool = True) -> tuple[Tensor, Tensor]:
         """The top logits and their ids."""
-        logits, places = self.logits[:, : self.filled].topk(self.top_k, sorted=in_order)
-        return logits, self.ids.gather(1, places)
+        logits, places = top_k_of(self.logits[:, : self.filled], self.top_k, in_order)
+        ids = places.int().add_(self.id_offset)
+        if self.kept_ids is not None:
+            is_kept = places < self.top_k
+            ids = self.kept_ids.gather(1, places.clamp_max_(self.top_k - 1)).where(is_kept, ids)
+        return logits, ids
 
 
-def blocks_to_keep(tiling: Tiling, top_k: int, shard_size: int) -> int:
-    return min(top_k, shard_size // BLOCK) if tiling.searches_blocks(top_k) else 0
+def room_for_blocks(tiling: Tiling, rows: int, top_k: int, shard_size: int) -> int:
+    """The logits on each side of the tile: the kept blocks, and a last short one."""
+    if top_k == 0 or not tiling.searches_blocks(top_k):
+        return 0
+    return rows * (min(top_k, shard_size // BLOCK) + 1) * BLOCK
