@@ -37,6 +37,7 @@ OPTIONS = {
     "num_gpu_blocks_override": 80,
     "disable_log_stats": False,
 }
+POLICY = "{cache: {size: 8MiB}, scoring: {max_rows_per_step: 300}}"
 STEMS = [random_tokens(200, seed, VOCAB_SIZE) for seed in range(20)]
 
 
@@ -94,7 +95,7 @@ def _check_rows(rows: Any, targets: list[int], truth: torch.Tensor, top_k: int) 
 
 def soak(requests: int, plugin: bool, seed: int = 0) -> Result:
     rng, result, pending = random.Random(seed), Result(), {}
-    policy = "cache: {size: 8MiB}" if plugin else None
+    policy = POLICY if plugin else None
     with engine(
         narrow_model(VOCAB_SIZE), 200 * MIB, policy, OWN_PROCESS, **OPTIONS
     ) as llm:

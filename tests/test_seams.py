@@ -5,7 +5,7 @@ import pkgutil
 
 import pytest
 
-from admission.engine import seams
+from admission.engine import seams, versions
 from tests.test_layout import ROOT, imports_of, is_within
 
 ADAPTERS = sorted((ROOT / "admission/engine").rglob("*.py"))
@@ -17,7 +17,7 @@ def names_in(path):
         if name and is_within(module, "vllm"):
             yield f"{module}:{name}"
     # From the source, since a module that lacks a name would not import.
-    constants = {}
+    constants = {"versions": versions}
     for node in ast.parse(path.read_text()).body:
         if isinstance(node, ast.Assign):
             try:

@@ -120,14 +120,13 @@ def _report(figures: dict[str, Any]) -> str:
         for name, value in figures.items()
     }
     fits = figures["stock_bytes"] <= figures["headroom_bytes"]
+    ours = "{step_bytes} a step; chunk: {chunk_rows:,} rows; steps: {steps:,}"
     lines = [
         "Model       vocabulary {vocab_size:,}, hidden size {hidden_size:,}",
         "Request     {tokens:,} tokens at k={k:,}, with {headroom_bytes} of headroom",
         "All logits  {float32_logits_bytes} for one float32 copy",
         "Stock vLLM  {stock_bytes} a step: " + ("fits" if fits else "ends the engine"),
-        "Plugin      refuses it: {refusal}"
-        if "refusal" in figures
-        else "Plugin      {step_bytes} a step; chunk: {chunk_rows:,} rows; steps: {steps:,}",
+        "Plugin      " + ("refuses it: {refusal}" if "refusal" in figures else ours),
         "Host        {host_bytes_http} over HTTP, {host_bytes_offline} offline",
     ]
     return "\n".join(lines).format_map(shown)

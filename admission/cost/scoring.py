@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from admission.cost.tiling import BLOCK, group_size, padded_rows, tiling_for, usable_rows
+from admission.cost.tiling import (
+    BLOCK,
+    group_size,
+    padded_rows,
+    tiling_for,
+    usable_rows,
+)
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -197,5 +203,7 @@ def _pairs_bytes(head: HeadShape, rows: int, top_k: int) -> int:
     if head.device != "cpu":
         return 0
     width = _searched_columns(head, top_k)
-    searched = max(width // group_size(width, top_k), top_k * head.tp_size) if top_k else 0
+    searched = (
+        max(width // group_size(width, top_k), top_k * head.tp_size) if top_k else 0
+    )
     return 16 * searched * min(rows, head.threads)

@@ -8,7 +8,7 @@ from typing import Any
 
 import vllm
 
-SUPPORTED_VERSIONS = "0.36"
+from admission.engine import versions
 
 
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -36,7 +36,7 @@ def missing(seams: Iterable[str]) -> list[str]:
 def require(seams: Iterable[str]) -> None:
     if absent := missing(seams):
         raise RuntimeError(
-            f"vllm-admission supports vLLM {SUPPORTED_VERSIONS}, and relies on "
+            f"vllm-admission supports vLLM {versions.SUPPORTED}, and relies on "
             f"{', '.join(absent)}, which vLLM {vllm.__version__} does not have"
         )
 

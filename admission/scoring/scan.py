@@ -25,7 +25,9 @@ class Scan:
         self.top_k = min(top_k, len(token_ids))
         self.room = room_for_blocks(self.tiling, rows, self.top_k, len(token_ids))
         tile_blocks = -(-min(self.tiling.columns, len(token_ids)) // BLOCK)
-        self.pool = like.new_empty(padded_rows(rows) * tile_blocks * BLOCK + 2 * self.room)
+        self.pool = like.new_empty(
+            padded_rows(rows) * tile_blocks * BLOCK + 2 * self.room
+        )
 
     def rank(
         self,

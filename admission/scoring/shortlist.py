@@ -108,7 +108,9 @@ class WideShortlist:
         ids = places.int().add_(self.id_offset)
         if self.kept_ids is not None:
             is_kept = places < self.top_k
-            ids = self.kept_ids.gather(1, places.clamp_max_(self.top_k - 1)).where(is_kept, ids)
+            ids = self.kept_ids.gather(1, places.clamp_max_(self.top_k - 1)).where(
+                is_kept, ids
+            )
         return logits, ids
 
 

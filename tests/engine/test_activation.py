@@ -59,7 +59,7 @@ print(*sorted(name for name in sys.modules if name.startswith("admission.engine.
     )
     assert (
         result.stdout.splitlines()[-1]
-        == "admission.engine.plugin admission.engine.seams"
+        == "admission.engine.plugin admission.engine.seams admission.engine.versions"
     )
 
 

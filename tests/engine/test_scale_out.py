@@ -68,7 +68,8 @@ def test_ray_workers(models):
     program = f"""
 import os
 os.environ.pop("CUDA_VISIBLE_DEVICES")
-os.environ |= {{"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}}
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps it on loopback
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 import ray
 ray.init(address="local", num_gpus=2, include_dashboard=False)
 from admission import testbed

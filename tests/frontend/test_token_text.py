@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import transformers
+import vllm
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
@@ -44,7 +45,8 @@ def test_every_token_after_every_context_reads_as_in_vllm(make):
     rng = np.random.default_rng(0)
     text = np.array(tokenizer.encode(TEXT))
     # One more id than the tokenizer has, as a padded model may give: it reads "".
-    everything = np.arange(len(tokenizer) + 1)
+    # vLLM 0.35 itself fails on that one.
+    everything = np.arange(len(tokenizer) + (not vllm.__version__.startswith("0.35")))
     broken = rng.choice([*text, everything[-1]], 60)
     sequence = np.concatenate([text, broken])
     ids = np.column_stack([sequence, np.tile(everything, (len(sequence), 1))])

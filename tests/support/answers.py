@@ -50,7 +50,7 @@ def assert_same_outputs(actual, expected, tolerance=TOLERANCE):
 
 
 def assert_same_rows(actual, expected, tolerance=TOLERANCE):
-    """Values within the tolerance; ids, their order and ranks equal but for near-ties."""
+    """Values are close. Ids, their order and ranks are equal but for near-ties."""
     assert (actual is None) == (expected is None)
     ties = 0
     for row, stock_row in zip(actual or (), expected or (), strict=True):

@@ -52,14 +52,14 @@ class SyntheticCore:
                 output.new_prompt_logprobs_tensors = tensors
             if step == params.max_tokens - 1:
                 output.finish_reason = FinishReason.LENGTH
-            packed = None
+            batch = EngineCoreOutputs(outputs=[output])
             if params.num_logprobs is not None:
-                packed = LogprobsLists(
-                    *self._rows([token], params.num_logprobs), [0, 1]
-                )
-            self.outputs.put_nowait(
-                EngineCoreOutputs(outputs=[output], packed_logprobs=packed)
-            )
+                rows = LogprobsLists(*self._rows([token], params.num_logprobs), [0, 1])
+                if hasattr(batch, "packed_logprobs"):
+                    batch.packed_logprobs = rows
+                else:  # vLLM 0.35
+                    output.new_logprobs = rows
+            self.outputs.put_nowait(batch)
 
     def _rows(self, targets: list[int], top_k: int) -> tuple[np.ndarray, ...]:
         return self.scores(targets, self.vocab_size if top_k == -1 else top_k)

@@ -61,9 +61,7 @@ def install() -> None:
             return original(processor, outputs, *args, **kwargs)
 
         states = processor.request_states
-        outgrown = []
-        if kwargs.get("packed_logprobs") is not None:
-            outgrown = _fail_outgrown(states, outputs)
+        outgrown = _fail_outgrown(states, outputs) if front.gate.held_bytes else []
         for output in outputs:
             if output.error and output.error.message.startswith(ERROR_PREFIX):
                 # With no queue to put it on, vLLM would drop the message.

@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 
-from admission.engine import seams
+from admission.engine import seams, versions
 from admission.engine.plugin import policy_path
 from admission.engine.scheduler.observing import ObservingScheduler
 from admission.engine.scheduler.reusing import ReusingScheduler
@@ -22,12 +22,11 @@ SEAMS = (
     *(
         f"vllm.v1.core.sched.scheduler:Scheduler.{name}"
         for name in (
-            "_clip_prefill_chunk_end",
+            *versions.SCHEDULER_NAMES,
             "_free_request",
             "_handle_blocked_waiting_request",
             "_mamba_block_aligned_split",
             "_needs_no_more_steps",
-            "_plan_encoder_inputs",
             "_preempt_request",
             "_update_request_as_session",
             "grammar_compile_error_reqs",
@@ -35,7 +34,6 @@ SEAMS = (
             "max_num_active_reqs",
             "need_mamba_block_aligned_split",
             "num_prefill_lookahead",
-            "prefill_chunk_alignment",
             "prefix_replay_tokens",
         )
     ),

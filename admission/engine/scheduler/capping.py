@@ -8,13 +8,14 @@ from typing import Any
 from vllm.v1.request import Request
 
 from admission.controller.claims import Claim
+from admission.engine import versions
 from admission.engine.scheduler.tracking import TrackingScheduler
 
 # A step stops looking once it has passed over this many waiting requests, so
 # that its time does not grow with the queue.
 MAX_PASSED_OVER = 256
 
-Clip = Callable[[Request, int, int], int]
+Rounding = Callable[..., Any]
 
 
 class CappingScheduler(TrackingScheduler):
@@ -34,15 +35,19 @@ class CappingScheduler(TrackingScheduler):
         if self._is_capping:
             self.controller.open_step(self._running_claims())
         self._passed_over, max_num_active_reqs = 0, self.max_num_active_reqs
-        # Not an override: vLLM calls it for each decode, and plain steps would pay.
-        self._clip_prefill_chunk_end: Clip = partial(
-            self._clip, self._clip_prefill_chunk_end
-        )
+        # Not overrides: vLLM calls one for each decode, and plain steps would pay.
+        hooks: dict[str, Callable[..., Any]] = {
+            "_mamba_block_aligned_split": self._align,
+            versions.PLAN_ENCODER_INPUTS: self._plan_items,
+            versions.CLIP_CHUNK: self._clip,
+        }
+        for name, hook in hooks.items():
+            setattr(self, name, partial(hook, getattr(self, name)))
         try:
             yield
         finally:
-            del self._clip_prefill_chunk_end
-            self._is_capping = False
+            for name in hooks:
+                delattr(self, name)
             self.max_num_active_reqs: int = max_num_active_reqs
 
     def _pass_over(self) -> None:
@@ -77,27 +82,29 @@ class CappingScheduler(TrackingScheduler):
             else claim.first_row + rows - position
         )
 
-    def _mamba_block_aligned_split(
-        self, request: Request, num_new_tokens: int, *hits: int
+    def _align(
+        self, align: Rounding, request: Request, num_tokens: int, *hits: int
     ) -> int:
-        capped = self._cap(
-            request, request.num_computed_tokens + sum(hits), num_new_tokens
+        position = request.num_computed_tokens + sum(hits)
+        # A 0 here would end the scan of the queue. `_clip` lets others pass.
+        return align(
+            request, self._cap(request, position, num_tokens) or num_tokens, *hits
         )
-        return capped and super()._mamba_block_aligned_split(request, capped, *hits)
 
-    def _plan_encoder_inputs(
+    def _plan_items(
         self,
+        plan: Rounding,
         request: Request,
         position: int,
-        num_new_tokens: int,
+        num_tokens: int,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        capped = self._cap(request, position, num_new_tokens)
-        return super()._plan_encoder_inputs(request, position, capped, *args, **kwargs)
+        capped = self._cap(request, position, num_tokens)
+        return plan(request, position, capped, *args, **kwargs)
 
     def _clip(
-        self, clip: Clip, request: Request, position: int, num_tokens: int
+        self, clip: Rounding, request: Request, position: int, num_tokens: int
     ) -> int:
         if num_tokens := clip(
             request, position, self._cap(request, position, num_tokens)

@@ -11,6 +11,7 @@ from admission.controller.claims import Demand
 from admission.cost.sampler import SamplerShape, Sampling
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Output, Shapes
+from admission.engine import versions
 
 _shared_demand = functools.lru_cache(maxsize=1024)(Demand)
 
@@ -67,7 +68,7 @@ def min_step_rows(scheduler: Any, request: Request) -> int:
     if not config.enable_chunked_prefill:
         return rows
     # It may not end a chunk off its alignment, or just short of the prompt's end.
-    alignment = scheduler.prefill_chunk_alignment
+    alignment = versions.chunk_alignment(scheduler)
     least = (2 * alignment if alignment > 1 else 0) + max(
         scheduler.num_prefill_lookahead, 1
     )

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
-from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
+from admission.engine import versions
 from admission.engine.seams import wrap
 from admission.engine.worker.stage import SamplingStage
 from admission.scoring import is_allocation_failure
@@ -38,7 +38,7 @@ SEAMS = (
 
 def shape_of(runner: Any, head: HeadShape) -> SamplerShape:
     sampler = runner.sampler
-    if not topk_topp_triton.is_supported(head.vocab_size):
+    if not versions.filters_in_place(head.vocab_size):
         filter_method = "sort"
     else:
         filter_method = "flashinfer" if sampler.use_flashinfer else "in_place"

@@ -143,7 +143,7 @@ class SamplingStage:
         self._failed_allocations = 0
         if failures:
             logger.warning(
-                "vllm-admission: out of memory while sampling; going on in smaller steps"
+                "vllm-admission: sampling ran out of memory; taking smaller steps"
             )
         microseconds = int(1e6 * self.stopwatch.take_seconds())
         report = StepReport(

@@ -94,7 +94,7 @@ def count_sampled(
     cu_num_logits: Array,
     idx_mapping: Array,
     prefill_len: Array,
-    is_single_token: bool,
+    is_single_token: bool = False,  # from vLLM 0.36 on
 ) -> None:
     n = len(idx_mapping)
     prefilled = seq_lens[:n] >= prefill_len[idx_mapping]

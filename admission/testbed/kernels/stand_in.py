@@ -35,13 +35,14 @@ class StandIn:
             given = dict(zip(self.kernel.arg_names, args, strict=False), **kwargs)
             given = {name.lower().removesuffix("_ptr"): v for name, v in given.items()}
             given["grid"] = grid
-            wanted = [
-                given[name].numpy()
-                if array and given[name] is not None
-                else given[name]
-                for name, array in self.wants_array.items()
-            ]
-            if self.function(*wanted) is NotImplemented:
+            wanted = {
+                name: value.numpy()
+                if self.wants_array[name] and value is not None
+                else value
+                for name, value in given.items()
+                if name in self.wants_array
+            }
+            if self.function(**wanted) is NotImplemented:
                 self.kernel[grid](*args, **kwargs)
 
         return launch

@@ -2,7 +2,7 @@
 
 import numpy as np
 from torch import Tensor
-from vllm.v1.sample.ops import topk_topp_triton
+from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
 
 from admission.testbed.kernels.sampling import mask_below
 from admission.testbed.kernels.stand_in import Array
@@ -21,7 +21,9 @@ def filter_row(row: Array, k: int, p: float) -> None:
     row[np.flatnonzero(row == best[0])[num_ties_kept:]] = -np.inf
 
 
-def filter_in_place(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
+def filter_in_place(
+    logits: Tensor, k: Tensor | None, p: Tensor | None, **_: bool
+) -> Tensor:
     rows, vocab_size = logits.shape
     ks = [vocab_size] * rows if k is None else k.tolist()
     ps = [1.0] * rows if p is None else p.tolist()
@@ -32,6 +34,9 @@ def filter_in_place(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tenso
 
 
 def install(sorting: bool) -> None:
+    topk_topp_sampler.HAS_TRITON = not sorting
     topk_topp_triton.is_supported = lambda vocab_size: not sorting
     topk_topp_triton.reserve_workspace = lambda *args: None
-    topk_topp_triton.apply_top_k_top_p_triton = filter_in_place
+    # vLLM 0.35 imports it by name.
+    for module in topk_topp_triton, topk_topp_sampler:
+        module.apply_top_k_top_p_triton = filter_in_place
