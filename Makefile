@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-previous lint bench
 
 demo: .venv/installed
 	$(BIN)/admission demo
@@ -10,6 +10,11 @@ test: .venv/installed
 
 test-all: .venv/installed
 	$(BIN)/pytest
+
+test-previous:
+	test -d .venv-previous || uv venv --python ">=3.11,<3.14" .venv-previous
+	uv pip install --python .venv-previous/bin/python --compile-bytecode vllm==0.35.0 -e ".[dev]"
+	.venv-previous/bin/pytest -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @contextmanager
 def engine_pair(model: Any, **options: Any) -> Iterator[dict[str, Any]]:
-    """Neither has a memory limit. Their cores are in this process, their workers not."""
+    """With no memory limit. Their cores are in this process, their workers not."""
     from tests.support import engine, guarded
 
     options["distributed_executor_backend"] = "mp"

@@ -57,7 +57,7 @@ class Controller:
         capacity = self.budget.capacity_bytes(self.policy.memory)
         if (needed := self._floor_bytes(ticket)) > capacity:
             is_cap = capacity == self.policy.memory.budget
-            self._refuse(req_id, refusals.too_large(ticket, needed, capacity, is_cap))
+            self.refuse(req_id, refusals.too_large(ticket, needed, capacity, is_cap))
         else:
             self._decide(req_id, "admit")
 
@@ -72,6 +72,11 @@ class Controller:
         self.end_wait(req_id)
         self._refusals.pop(req_id, None)
         self._count_demand(self.tickets.pop(req_id).demand, -1)
+
+    def refuse(self, req_id: str, refusal: Refusal) -> None:
+        if self._decide(req_id, "refuse"):
+            self._tally.count("refusals", refusal.reason, self.policy.mode)
+            self._refusals[req_id] = refusal
 
     def take_refusals(self) -> dict[str, Refusal]:
         taken, self._refusals = self._refusals, {}
@@ -173,7 +178,7 @@ class Controller:
         ticket.failures = position, count
         if was_floor or count >= MAX_FAILURES_IN_PLACE:
             needed, headroom = self._floor_bytes(ticket), self.budget.headroom_bytes
-            self._refuse(req_id, refusals.out_of_memory(needed, headroom))
+            self.refuse(req_id, refusals.out_of_memory(needed, headroom))
 
     def usual_chunk_rows(self) -> int:
         """The chunk that a long prompt would get now, at k=1."""
@@ -224,12 +229,7 @@ class Controller:
         if max_wait is not None and waited > max_wait and claim.is_new:
             needed = self._floor_bytes(ticket)
             refusal = refusals.waited_too_long(max_wait, needed, self.budget_bytes)
-            self._refuse(claim.req_id, refusal)
-
-    def _refuse(self, req_id: str, refusal: Refusal) -> None:
-        if self._decide(req_id, "refuse"):
-            self._tally.count("refusals", refusal.reason, self.policy.mode)
-            self._refusals[req_id] = refusal
+            self.refuse(claim.req_id, refusal)
 
     def _decide(self, req_id: str, action: str) -> bool:
         """Count an action, unless the request has had it before."""

@@ -21,7 +21,7 @@ _ASK_FOR_LESS = "Ask for fewer logprobs, tokens or choices, or fewer prompts a c
 
 
 @dataclass(eq=False)
-class Ticket:
+class Booking:
     """One call's claim on the gate."""
 
     # What its results are sure to take, and what to set aside for them. The two
@@ -52,60 +52,60 @@ class HostGate:
     ) -> None:
         self.policy = policy
         self.held_bytes = 0
-        self.waiting: list[Ticket] = []
-        self._held: dict[Ticket, int] = {}
+        self.waiting: list[Booking] = []
+        self._held: dict[Booking, int] = {}
         self._free_bytes = free_bytes
         self._tally = tally
         self._servers = servers
 
-    def enter(self, ticket: Ticket, now: float) -> None:
+    def enter(self, booking: Booking, now: float) -> None:
         """Admit, queue or refuse a new call."""
-        ticket.arrived_at = now
-        if self._refuse_if_too_large(ticket) and self._enforcing:
+        booking.arrived_at = now
+        if self._refuse_if_too_large(booking) and self._enforcing:
             return
         if not self._enforcing:
-            if ticket.refusal is None and not self._fits(ticket, self.held_bytes):
+            if booking.refusal is None and not self._fits(booking, self.held_bytes):
                 self._count("defer")
-            self._hold(ticket, self._claim_bytes(ticket))
+            self._hold(booking, self._claim_bytes(booking))
             return
-        bisect.insort(self.waiting, ticket, key=_order)
-        self._admit_waiters(now, newcomer=ticket)
-        if not self.holds(ticket):
+        bisect.insort(self.waiting, booking, key=_order)
+        self._admit_waiters(now, newcomer=booking)
+        if not self.holds(booking):
             self._count("defer")
 
-    def grow(self, ticket: Ticket) -> None:
+    def grow(self, booking: Booking) -> None:
         """Follow an admitted call's `needed_bytes`. It may be refused, never queued."""
-        extra_bytes = ticket.needed_bytes - self._held[ticket]
-        ticket.expected_bytes = 0  # from here on, only what it does take counts
-        if ticket.refusal or extra_bytes <= 0 or self._refuse_if_too_large(ticket):
+        extra_bytes = booking.needed_bytes - self._held[booking]
+        booking.expected_bytes = 0  # from here on, only what it does take counts
+        if booking.refusal or extra_bytes <= 0 or self._refuse_if_too_large(booking):
             return
         if self.held_bytes + extra_bytes > self._free_bytes:
-            self._refuse_for_now(ticket, "host_memory", self._free_bytes)
+            self._refuse_for_now(booking, "host_memory", self._free_bytes)
         else:
-            self._hold(ticket, ticket.needed_bytes)
+            self._hold(booking, booking.needed_bytes)
 
-    def leave(self, ticket: Ticket, now: float) -> None:
+    def leave(self, booking: Booking, now: float) -> None:
         """Free whatever a call holds or waits for."""
-        if self.holds(ticket):
-            self.held_bytes -= self._held.pop(ticket)
+        if self.holds(booking):
+            self.held_bytes -= self._held.pop(booking)
             self._tally.set("host_bytes", self.held_bytes)
-        elif ticket in self.waiting:
-            self._end_wait(ticket, now)
+        elif booking in self.waiting:
+            self._end_wait(booking, now)
         self._admit_waiters(now)
 
     def review(self, now: float) -> None:
         """Apply the clock and the current policy to the calls that wait."""
         max_wait = self.policy.queue.max_wait
         self._admit_waiters(now)
-        for ticket in list(self.waiting):
-            if max_wait is not None and now - ticket.arrived_at >= max_wait:
-                self._refuse_for_now(ticket, "wait_limit", self._share_bytes)
-            if ticket.refusal or self._refuse_if_too_large(ticket):
-                self._end_wait(ticket, now)
+        for booking in list(self.waiting):
+            if max_wait is not None and now - booking.arrived_at >= max_wait:
+                self._refuse_for_now(booking, "wait_limit", self._share_bytes)
+            if booking.refusal or self._refuse_if_too_large(booking):
+                self._end_wait(booking, now)
         self._admit_waiters(now)
 
-    def holds(self, ticket: Ticket) -> bool:
-        return ticket in self._held
+    def holds(self, booking: Booking) -> bool:
+        return booking in self._held
 
     @property
     def _enforcing(self) -> bool:
@@ -123,74 +123,74 @@ class HostGate:
         auto = self.policy.memory.host_budget is None
         return int(self._limit_bytes * (AUTO_SHARE if auto else 1)) // self._servers
 
-    def _claim_bytes(self, ticket: Ticket) -> int:
-        return max(ticket.needed_bytes, min(ticket.expected_bytes, self._limit_bytes))
+    def _claim_bytes(self, booking: Booking) -> int:
+        return max(booking.needed_bytes, min(booking.expected_bytes, self._limit_bytes))
 
-    def _fits(self, ticket: Ticket, beside_bytes: int) -> bool:
-        total_bytes = beside_bytes + self._claim_bytes(ticket)
+    def _fits(self, booking: Booking, beside_bytes: int) -> bool:
+        total_bytes = beside_bytes + self._claim_bytes(booking)
         return beside_bytes == 0 or total_bytes <= self._share_bytes
 
-    def _admit_waiters(self, now: float, newcomer: Ticket | None = None) -> None:
+    def _admit_waiters(self, now: float, newcomer: Booking | None = None) -> None:
         first = None
-        for ticket in list(itertools.islice(self.waiting, MAX_WAITERS_SCANNED)):
-            if not self._fits(ticket, self.held_bytes):
-                first = first or ticket
-            elif first is None or self._may_pass(ticket, first, now):
-                self._hold(ticket, self._claim_bytes(ticket))
-                if ticket is newcomer:
-                    self.waiting.remove(ticket)
+        for booking in list(itertools.islice(self.waiting, MAX_WAITERS_SCANNED)):
+            if not self._fits(booking, self.held_bytes):
+                first = first or booking
+            elif first is None or self._may_pass(booking, first, now):
+                self._hold(booking, self._claim_bytes(booking))
+                if booking is newcomer:
+                    self.waiting.remove(booking)
                 else:
-                    self._end_wait(ticket, now)
+                    self._end_wait(booking, now)
 
-    def _may_pass(self, ticket: Ticket, first: Ticket, now: float) -> bool:
+    def _may_pass(self, booking: Booking, first: Booking, now: float) -> bool:
         patient = now - first.arrived_at < PATIENCE_SECONDS
-        if patient and ticket.priority == first.priority:
+        if patient and booking.priority == first.priority:
             return True
         passed_bytes = sum(
             size for other, size in self._held.items() if _order(other) >= _order(first)
         )
-        return self._fits(first, passed_bytes + self._claim_bytes(ticket))
+        return self._fits(first, passed_bytes + self._claim_bytes(booking))
 
-    def _hold(self, ticket: Ticket, size_bytes: int) -> None:
-        self.held_bytes += size_bytes - self._held.get(ticket, 0)
-        self._held[ticket] = size_bytes
+    def _hold(self, booking: Booking, size_bytes: int) -> None:
+        self.held_bytes += size_bytes - self._held.get(booking, 0)
+        self._held[booking] = size_bytes
         self._tally.set("host_bytes", self.held_bytes)
 
-    def _end_wait(self, ticket: Ticket, now: float) -> None:
-        self.waiting.remove(ticket)
-        self._tally.observe("defer_seconds", now - ticket.arrived_at)
-        ticket.wake()
+    def _end_wait(self, booking: Booking, now: float) -> None:
+        self.waiting.remove(booking)
+        self._tally.observe("defer_seconds", now - booking.arrived_at)
+        booking.wake()
 
-    def _refuse_if_too_large(self, ticket: Ticket) -> bool:
+    def _refuse_if_too_large(self, booking: Booking) -> bool:
         budgeted = self._limit_bytes < self._free_bytes
         # A budget that the operator set is a promise, so it takes no chances.
-        size_bytes = max(ticket.needed_bytes, ticket.expected_bytes * budgeted)
+        size_bytes = max(booking.needed_bytes, booking.expected_bytes * budgeted)
         if size_bytes <= self._limit_bytes:
             return False
         message = (
             f"{_shortfall(size_bytes, self._limit_bytes)}. {_ASK_FOR_LESS}"
             f"{', or raise memory.host_budget' if budgeted else ''}."
         )
-        self._refuse(ticket, Refusal("host_memory", message, retryable=False))
+        self._refuse(booking, Refusal("host_memory", message, retryable=False))
         return True
 
     def _refuse_for_now(
         self,
-        ticket: Ticket,
+        booking: Booking,
         reason: Literal["host_memory", "wait_limit"],
         room_bytes: int,
     ) -> None:
-        others_bytes = self.held_bytes - self._held.get(ticket, 0)
+        others_bytes = self.held_bytes - self._held.get(booking, 0)
         advice = "Retry later"
         if reason == "wait_limit":
             advice += ", or raise queue.max_wait or memory.host_budget"
         left_bytes = max(room_bytes - others_bytes, 0)
-        shortfall = _shortfall(self._claim_bytes(ticket), left_bytes)
+        shortfall = _shortfall(self._claim_bytes(booking), left_bytes)
         message = f"{shortfall} beside other calls. {advice}."
-        self._refuse(ticket, Refusal(reason, message, retryable=True))
+        self._refuse(booking, Refusal(reason, message, retryable=True))
 
-    def _refuse(self, ticket: Ticket, refusal: Refusal) -> None:
-        ticket.refusal = refusal
+    def _refuse(self, booking: Booking, refusal: Refusal) -> None:
+        booking.refusal = refusal
         self._count("refuse")
         self._tally.count("refusals", refusal.reason, self.policy.mode)
 
@@ -198,8 +198,8 @@ class HostGate:
         self._tally.count("decisions", action, self.policy.mode)
 
 
-def _order(ticket: Ticket) -> tuple[int, float]:
-    return ticket.priority, ticket.arrived_at
+def _order(booking: Booking) -> tuple[int, float]:
+    return booking.priority, booking.arrived_at
 
 
 def _shortfall(needed_bytes: int, available_bytes: int) -> str:

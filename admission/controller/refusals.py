@@ -32,6 +32,15 @@ def too_large(ticket: Ticket, needed: int, available: float, is_cap: bool) -> Re
     )
 
 
+def result_too_large(needed: int, available: int) -> Refusal:
+    return Refusal(
+        "host_memory",
+        f"this request's logprobs need {format_size(needed)} of host memory, and "
+        f"{format_size(available)} is available: ask for fewer logprobs or tokens",
+        retryable=False,
+    )
+
+
 def waited_too_long(max_wait: float, needed: int, budget: float) -> Refusal:
     return Refusal(
         "wait_limit",

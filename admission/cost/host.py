@@ -1,10 +1,12 @@
-"""Host memory that logprobs take in the front end, from their shape alone.
+"""Host memory that logprobs take, from their shape alone.
 
 The constants are peaks measured by `python -m benchmarks.rendering --memory`,
 rounded up.
 """
 
 from typing import NamedTuple
+
+from admission.cost.scoring import result_bytes
 
 
 class _Cost(NamedTuple):
@@ -21,7 +23,7 @@ _DUMPED = _Cost(row_bytes=1000, entry_bytes=1200)
 
 
 def host_bytes(rows: int, top_k: int, http: bool, *, dumped: bool = False) -> int:
-    """The peak for `rows` positions, each with its own token and `top_k` more.
+    """The front end's peak for `rows` positions, each with `top_k` more tokens.
 
     Over HTTP the plugin writes prompt rows straight from the engine's arrays.
     `dumped` is for the rows that go through vLLM's response models instead:
@@ -29,3 +31,8 @@ def host_bytes(rows: int, top_k: int, http: bool, *, dumped: bool = False) -> in
     """
     cost = _OBJECTS if not http else _DUMPED if dumped else _WRITTEN
     return rows * (cost.row_bytes + (top_k + 1) * cost.entry_bytes)
+
+
+def engine_host_bytes(rows: int, top_k: int) -> int:
+    """The least that any front end needs: the engine's arrays, and its own copy."""
+    return 2 * result_bytes(rows, top_k)

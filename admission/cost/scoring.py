@@ -79,7 +79,7 @@ def full_speed_rows(head: HeadShape, top_k: int) -> int:
     return usable_rows(rows)
 
 
-def largest_chunk(head: HeadShape, rows: int, top_k: int, budget_bytes: int) -> int:
+def fastest_chunk(head: HeadShape, rows: int, top_k: int, budget_bytes: int) -> int:
     """The fastest chunk whose `scoring_bytes` fit the budget, or 0 if none does."""
     chunk = full_speed_rows(head, top_k)
     while chunk and scoring_bytes(head, rows, chunk, top_k) > budget_bytes:

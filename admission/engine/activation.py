@@ -3,6 +3,7 @@
 import functools
 import logging
 
+from vllm import envs
 from vllm.config import VllmConfig
 
 from admission.engine import seams
@@ -25,6 +26,12 @@ def turn_on(
         raise ValueError(
             "vllm-admission does not support diffusion models: "
             "they sample a whole canvas with a sampler of their own"
+        )
+    if envs.VLLM_USE_RUST_FRONTEND:
+        logger.warning(
+            "vllm-admission: the Rust front end has no host gate and exports none of "
+            "the plugin's metrics, so many large results at once can exhaust host "
+            "memory; set VLLM_USE_RUST_FRONTEND=0 to have both"
         )
     config = vllm_config.scheduler_config
     attach_settings(vllm_config, Settings(policy_source, config.scheduler_cls))

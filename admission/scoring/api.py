@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from admission.cost.scoring import full_speed_rows, largest_chunk, scoring_bytes
+from admission.cost.scoring import fastest_chunk, full_speed_rows, scoring_bytes
 from admission.scoring.head import Head
 from admission.scoring.scorer import Scores
 from admission.scoring.tiled import TiledScorer
@@ -39,7 +39,7 @@ def score(
         chunk_rows = full_speed_rows(scorer.shape, top_k)
     elif not isinstance(workspace_bytes, int | float):
         raise TypeError(f"workspace_bytes must be a number, not {workspace_bytes!r}")
-    elif not (chunk_rows := largest_chunk(scorer.shape, rows, top_k, workspace_bytes)):
+    elif not (chunk_rows := fastest_chunk(scorer.shape, rows, top_k, workspace_bytes)):
         raise ValueError(
             f"workspace_bytes is {workspace_bytes}, but {rows} rows at top_k={top_k} "
             f"need at least {scoring_bytes(scorer.shape, rows, 1, top_k)}"

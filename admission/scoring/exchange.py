@@ -6,24 +6,26 @@ from torch import Tensor
 from admission.cost.scoring import HeadShape, exchange_row_bytes, tile_bytes
 from admission.scoring.failures import check_room
 from admission.scoring.ranks import Ranks, confirm
-from admission.scoring.scorer import Job
+from admission.scoring.scorer import Task
 
 
-def merge_shards(job: Job, shape: HeadShape, ranks: Ranks) -> None:
-    """Turn the job's results for one shard into those for all, in place."""
-    width = job.logits.shape[1] if job.top_ids is None else job.top_k
+def merge_shards(task: Task, shape: HeadShape, ranks: Ranks) -> None:
+    """Turn the task's results for one shard into those for all, in place."""
+    width = task.logits.shape[1] if task.top_ids is None else task.top_k
     # As many rows at a time as fit in the memory that the scan has given back.
-    step = max(1, tile_bytes(shape, job.chunk_rows) // exchange_row_bytes(shape, width))
-    for rows in job.chunks(step):
-        _exchange(job, rows, ranks)
+    step = max(
+        1, tile_bytes(shape, task.chunk_rows) // exchange_row_bytes(shape, width)
+    )
+    for rows in task.chunks(step):
+        _exchange(task, rows, ranks)
 
 
-def _exchange(job: Job, rows: slice, ranks: Ranks) -> None:
-    peak, total, rank = (part[rows, None] for part in job.sums)
-    if job.top_ids is None:
-        parts = [peak, total, job.logits[rows]]
+def _exchange(task: Task, rows: slice, ranks: Ranks) -> None:
+    peak, total, rank = (part[rows, None] for part in task.sums)
+    if task.top_ids is None:
+        parts = [peak, total, task.logits[rows]]
     else:
-        parts = [peak, total, job.logits[rows, 1:], job.top_ids[rows], rank]
+        parts = [peak, total, task.logits[rows, 1:], task.top_ids[rows], rank]
     # Floats travel as their bits, so that one collective carries everything.
     sent = torch.cat([part.view(torch.int32) for part in parts], dim=1)
     # A backend may gather into a buffer of its own first.
@@ -34,10 +36,10 @@ def _exchange(job: Job, rows: slice, ranks: Ranks) -> None:
     peaks, totals, logits = (piece.view(torch.float32) for piece in pieces[:3])
     peak.copy_(peaks.amax(dim=0))
     total.copy_((totals * (peaks - peak).exp()).sum(dim=0))
-    if job.top_ids is None:
-        job.logits[rows] = logits.sum(dim=0)
+    if task.top_ids is None:
+        task.logits[rows] = logits.sum(dim=0)
     else:
-        job.logits[rows, 1:], job.top_ids[rows] = _best(logits, pieces[3])
+        task.logits[rows, 1:], task.top_ids[rows] = _best(logits, pieces[3])
         rank.copy_(pieces[4].sum(dim=0))
 
 

@@ -13,7 +13,7 @@ from admission.scoring.failures import check_room
 from admission.scoring.head import locate
 from admission.scoring.ranks import ONE_RANK, Ranks, confirm
 from admission.scoring.scan import Scan
-from admission.scoring.scorer import Job, Scorer
+from admission.scoring.scorer import Scorer, Task
 
 
 class LogitsScorer(Scorer):
@@ -37,28 +37,28 @@ class LogitsScorer(Scorer):
         device = torch.empty(0, device=self.shape.device).device
         self.kernel = compiled_kernel(torch.float32, device)
 
-    def _fill(self, job: Job) -> None:
-        for chunk in job.chunks():
+    def _fill(self, task: Task) -> None:
+        for chunk in task.chunks():
             # Neither the model's gather nor its matmul survives a failed allocation.
-            needed = logits_bytes(self.shape, padded_rows(len(job.rows[chunk])))
+            needed = logits_bytes(self.shape, padded_rows(len(task.rows[chunk])))
             needed += matmul_code_bytes(self.shape.device, self.shape.itemsize)
-            check_room(needed, job.hidden.device)
+            check_room(needed, task.hidden.device)
             confirm(self.ranks)
-            self._scan(job, chunk)
+            self._scan(task, chunk)
 
-    def _scan(self, job: Job, chunk: slice) -> None:
-        logits = self.logits_fn(job.padded_hidden(chunk))
-        asked, vocab_size = job.asked[chunk], self.shape.vocab_size
+    def _scan(self, task: Task, chunk: slice) -> None:
+        logits = self.logits_fn(task.padded_hidden(chunk))
+        asked, vocab_size = task.asked[chunk], self.shape.vocab_size
         if logits.shape[1] != vocab_size:
             raise ValueError(
                 f"the model gave {logits.shape[1]} logits a row, not {vocab_size}"
             )
-        if job.top_ids is not None:
+        if task.top_ids is not None:
             columns, _ = locate(asked[:, None], 0, vocab_size)
-            job.logits[chunk, :1] = logits.gather(1, columns)
+            task.logits[chunk, :1] = logits.gather(1, columns)
 
         def write_tile(start: int, tile: Tensor) -> None:
             tile.copy_(logits[:, start : start + tile.shape[1]])
 
-        scan = Scan(self.kernel, range(vocab_size), job.logits, len(asked), job.top_k)
-        job.reduce(scan, chunk, write_tile)
+        scan = Scan(self.kernel, range(vocab_size), task.logits, len(asked), task.top_k)
+        task.reduce(scan, chunk, write_tile)

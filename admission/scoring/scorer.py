@@ -22,7 +22,7 @@ class Scores(NamedTuple):
 
 
 @dataclass
-class Job:
+class Task:
     """One call's inputs, and its outputs while they are still logits."""
 
     hidden: Tensor
@@ -77,8 +77,8 @@ class Scorer(ABC):
         """Compile. No other method does, and without it they are only slower."""
 
     @abstractmethod
-    def _fill(self, job: Job) -> None:
-        """Write the job's logits, ids and sums over the whole vocabulary."""
+    def _fill(self, task: Task) -> None:
+        """Write the task's logits, ids and sums over the whole vocabulary."""
 
     @torch.no_grad()
     def score(
@@ -90,7 +90,7 @@ class Scorer(ABC):
             ids = hidden.new_empty(len(rows), 1 + top_k, dtype=torch.int32)
             logits = torch.empty_like(ids, dtype=torch.float32)
             sums = Sums.start(len(rows), hidden.device)
-            self._run(Job(hidden, rows, targets, chunk_rows, logits, ids[:, 1:], sums))
+            self._run(Task(hidden, rows, targets, chunk_rows, logits, ids[:, 1:], sums))
             unknown = self._unknown(targets)
             ids[:, 0] = targets
             logits[:, 0].masked_fill_(unknown, -torch.inf)
@@ -106,7 +106,7 @@ class Scorer(ABC):
         with together(self.ranks):
             logits = hidden.new_zeros(token_ids.shape, dtype=torch.float32)
             sums = Sums.start(len(rows), hidden.device)
-            self._run(Job(hidden, rows, token_ids, chunk_rows, logits, None, sums))
+            self._run(Task(hidden, rows, token_ids, chunk_rows, logits, None, sums))
             logits.masked_fill_(self._unknown(token_ids), -torch.inf)
         return logits
 
@@ -117,11 +117,13 @@ class Scorer(ABC):
             raise ValueError(f"chunk_rows must be at least 1, not {chunk_rows}")
         return usable_rows(chunk_rows)
 
-    def _run(self, job: Job) -> None:
-        if len(job.rows):
-            self._fill(job)
+    def _run(self, task: Task) -> None:
+        if len(task.rows):
+            self._fill(task)
         if not self.raw_logits:
-            job.logits.sub_(job.sums.peak[:, None]).sub_(job.sums.total.log()[:, None])
+            task.logits.sub_(task.sums.peak[:, None]).sub_(
+                task.sums.total.log()[:, None]
+            )
 
     def _unknown(self, token_ids: Tensor) -> Tensor:
         return (token_ids < 0).logical_or_(token_ids >= self.shape.vocab_size)

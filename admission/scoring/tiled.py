@@ -11,7 +11,7 @@ from admission.scoring.failures import check_room
 from admission.scoring.head import Head
 from admission.scoring.ranks import ONE_RANK, Ranks, confirm
 from admission.scoring.scan import Scan
-from admission.scoring.scorer import Job, Scorer
+from admission.scoring.scorer import Scorer, Task
 
 
 class TiledScorer(Scorer):
@@ -34,30 +34,30 @@ class TiledScorer(Scorer):
     def warm_up(self) -> None:
         self.kernel = compiled_kernel(self.head.weight.dtype, self.head.weight.device)
 
-    def _fill(self, job: Job) -> None:
-        if job.top_ids is not None:
-            self._find_target_logits(job)
-        self._scan(job)
+    def _fill(self, task: Task) -> None:
+        if task.top_ids is not None:
+            self._find_target_logits(task)
+        self._scan(task)
         if self.ranks.size > 1:
-            merge_shards(job, self.shape, self.ranks)
+            merge_shards(task, self.shape, self.ranks)
 
-    def _find_target_logits(self, job: Job) -> None:
+    def _find_target_logits(self, task: Task) -> None:
         """A rank can be counted during the scan only if its logit is known before."""
-        logits = torch.empty_like(job.sums.peak)
-        room = tile_bytes(self.shape, job.largest_chunk)
-        for rows in job.chunks(max(1, room // target_row_bytes(self.shape))):
+        logits = torch.empty_like(task.sums.peak)
+        room = tile_bytes(self.shape, task.largest_chunk)
+        for rows in task.chunks(max(1, room // target_row_bytes(self.shape))):
             logits[rows] = self.head.target_logits(
-                job.hidden, job.rows[rows], job.asked[rows]
+                task.hidden, task.rows[rows], task.asked[rows]
             )
         check_room(logits.nbytes, logits.device)
         confirm(self.ranks)
-        job.logits[:, 0] = self.ranks.all_reduce(logits)
+        task.logits[:, 0] = self.ranks.all_reduce(logits)
 
-    def _scan(self, job: Job) -> None:
+    def _scan(self, task: Task) -> None:
         head = self.head
         token_ids = range(head.vocab_start, head.vocab_start + len(head.weight))
-        scan = Scan(self.kernel, token_ids, head.weight, job.largest_chunk, job.top_k)
-        for chunk in job.chunks():
-            job.reduce(
-                scan, chunk, partial(head.write_logits, job.padded_hidden(chunk))
+        scan = Scan(self.kernel, token_ids, head.weight, task.largest_chunk, task.top_k)
+        for chunk in task.chunks():
+            task.reduce(
+                scan, chunk, partial(head.write_logits, task.padded_hidden(chunk))
             )

@@ -61,6 +61,7 @@ def test_the_rust_front_end(models):
     with server(models("llama"), *flags, policy=SPLITTING, env=env) as running:
         assert_serves(running, models("llama"))
         assert "enforce mode" in running.log
+        assert "the Rust front end has no host gate" in running.log
 
 
 def test_ray_workers(models):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from admission.controller.host_gate import PATIENCE_SECONDS, HostGate, Ticket
+from admission.controller.host_gate import PATIENCE_SECONDS, Booking, HostGate
 from admission.policy import Policy
 from admission.tally import Tally
 
@@ -24,9 +24,9 @@ def make_gate(servers=1, **keys):
 
 
 def enter(gate, mib, now=0.0, expected=0, priority=0):
-    ticket = Ticket(mib * MIB, expected * MIB, priority)
-    gate.enter(ticket, now)
-    return ticket
+    booking = Booking(mib * MIB, expected * MIB, priority)
+    gate.enter(booking, now)
+    return booking
 
 
 def drained(tally):
@@ -144,16 +144,16 @@ def test_under_endless_arrivals_the_budget_holds_and_nothing_starves(seed):
     for now in range(2000):
         if len(gate.waiting) < 4:
             ends[enter(gate, rng.choice([1, 1, 1, 5, 30, 90, 350]), now)] = None
-        for ticket, end in list(ends.items()):
-            if end == now or (not gate.holds(ticket) and rng.random() < 0.01):
-                gate.leave(ticket, now)
-                del ends[ticket]
-        held = [ticket for ticket in ends if gate.holds(ticket)]
+        for booking, end in list(ends.items()):
+            if end == now or (not gate.holds(booking) and rng.random() < 0.01):
+                gate.leave(booking, now)
+                del ends[booking]
+        held = [booking for booking in ends if gate.holds(booking)]
         ends |= {t: now + rng.randint(1, 10) for t in held if ends[t] is None}
-        assert gate.held_bytes == sum(ticket.needed_bytes for ticket in held)
+        assert gate.held_bytes == sum(booking.needed_bytes for booking in held)
         assert gate.held_bytes <= 100 * MIB or len(held) == 1
         longest_wait = max([longest_wait, *(now - t.arrived_at for t in gate.waiting)])
     assert 0 < longest_wait <= PATIENCE_SECONDS + 4 * 11
-    for ticket in ends:
-        gate.leave(ticket, 2000)
+    for booking in ends:
+        gate.leave(booking, 2000)
     assert (gate.held_bytes, gate.waiting) == (0, [])

@@ -81,6 +81,16 @@ def test_a_prompt_that_cannot_be_split_is_deferred_whole_or_refused():
     assert "raise memory.budget" in error.message
 
 
+def test_a_result_larger_than_the_machine_is_refused_with_no_gate(monkeypatch):
+    monkeypatch.setattr("admission.headroom.free_host_bytes", lambda: 2 << 20)
+    engine = BareEngine()
+    engine.add("wide", A, scoring(1000))
+    engine.add("narrow", A, scoring(100))
+    assert run(engine) == [{"narrow": 250}]
+    assert "host memory, and 2 MiB is available" in engine.errors["wide"].message
+    assert engine.counts()["refusals", "host_memory"] == 1
+
+
 def test_waiting_past_the_limit_is_a_503_before_any_prefill():
     engine = BareEngine(ROWS_100 + "queue: {max_wait: 0}")
     engine.add("a", A, scoring())

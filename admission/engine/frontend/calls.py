@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vllm.outputs import RequestError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from admission.controller.host_gate import HostGate, Ticket
+from admission.controller.host_gate import Booking, HostGate
 from admission.cost.host import host_bytes
 from admission.engine.frontend.body import Body
 from admission.engine.frontend.state import FrontEnd
@@ -24,7 +24,7 @@ def wants_logprobs(params: SamplingParams) -> bool:
 
 
 class Call:
-    """One HTTP call, or one offline batch, and its ticket at the gate."""
+    """One HTTP call, or one offline batch, and its booking at the gate."""
 
     def __init__(self, front: FrontEnd, gate: HostGate, *, http: bool) -> None:
         self.front = front
@@ -36,7 +36,7 @@ class Call:
         self.media: list[str] = []
         self._wait_over = asyncio.Event()
         self._entered = False
-        self.ticket = Ticket(wake=self._wait_over.set)
+        self.booking = Booking(wake=self._wait_over.set)
 
     def add(self, params: SamplingParams, prompt_len: int) -> None:
         """Count one more request's results as part of this call."""
@@ -51,10 +51,10 @@ class Call:
         row_bytes = self.generated_row_bytes(params)
         sure_rows = self.sure_rows(params, prompt_len)
         rows = min(self._most_rows(params, prompt_len), EXPECTED_GENERATED_ROWS)
-        self.ticket.needed_bytes += params.n * (prompt_bytes + sure_rows * row_bytes)
+        self.booking.needed_bytes += params.n * (prompt_bytes + sure_rows * row_bytes)
         if self.http:
             expected_bytes = prompt_bytes + max(rows, sure_rows) * row_bytes
-            self.ticket.expected_bytes += params.n * expected_bytes
+            self.booking.expected_bytes += params.n * expected_bytes
 
     def generated_row_bytes(self, params: SamplingParams) -> int:
         if params.num_logprobs is None:
@@ -73,19 +73,19 @@ class Call:
         """Tell the gate what the call needs now. Only the first time may queue it."""
         if not self._entered:
             self._entered = True
-            self.gate.enter(self.ticket, time.monotonic())
-        elif self.gate.holds(self.ticket):
-            self.gate.grow(self.ticket)
+            self.gate.enter(self.booking, time.monotonic())
+        elif self.gate.holds(self.booking):
+            self.gate.grow(self.booking)
         self.front.export()
         return self.error
 
     @property
     def waiting(self) -> bool:
-        return not self.gate.holds(self.ticket) and self.ticket.refusal is None
+        return not self.gate.holds(self.booking) and self.booking.refusal is None
 
     @property
     def error(self) -> RequestError | None:
-        refusal = self.ticket.refusal
+        refusal = self.booking.refusal
         if refusal is None or not self.front.enforcing:
             return None
         return request_error(refusal)
@@ -96,7 +96,7 @@ class Call:
     def close(self) -> None:
         self.body = None
         if self._entered:
-            self.gate.leave(self.ticket, time.monotonic())
+            self.gate.leave(self.booking, time.monotonic())
             self.front.export()
 
     def _top_k(self, asked: int) -> int:
@@ -120,7 +120,7 @@ class Meter:
         self.paid_rows -= rows
         if self.paid_rows >= 0:
             return None
-        self.call.ticket.needed_bytes -= self.paid_rows * self.row_bytes
+        self.call.booking.needed_bytes -= self.paid_rows * self.row_bytes
         self.paid_rows = 0
         return self.call.charge()
 

@@ -85,7 +85,7 @@ def install(install_http: Callable[[], None]) -> None:
         if call is None:
             call = Call(front, front.gate, http=exchange is not None)
             if front.vllm_config.scheduler_config.policy == "priority":
-                call.ticket.priority = kwargs.get("priority", 0)
+                call.booking.priority = kwargs.get("priority", 0)
             if exchange is not None:
                 exchange.call = call
                 call.body = _body_for(exchange, params)

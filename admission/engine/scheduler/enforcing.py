@@ -9,8 +9,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from admission import headroom
+from admission.controller import refusals
 from admission.controller.claims import Claim
 from admission.controller.plan import StepPlan
+from admission.cost.host import engine_host_bytes
 from admission.engine.messages import Orders, Scrutiny, request_error, send_orders
 from admission.engine.scheduler.capping import CappingScheduler
 from admission.score_cache import Columns
@@ -37,6 +40,7 @@ class EnforcingScheduler(CappingScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._sheets: dict[str, ScoreSheet] = {}
+        self._host_bytes = headroom.free_host_bytes()
         # By the id of their output, which is pickled and so cannot carry them.
         self._steps_in_flight: dict[int, Step] = {}
 
@@ -76,12 +80,17 @@ class EnforcingScheduler(CappingScheduler):
 
     def _track(self, request: Request) -> None:
         super()._track(request)
-        self._fail_refused()
         req_id = request.request_id
-        # With no profile, the worker has vLLM's scorer, which joins its own rows.
-        if (rows := self._rows_to_score.get(req_id)) and self._settings.profile:
+        if rows := self._rows_to_score.get(req_id):
             top_k = self.controller.tickets[req_id].demand.top_k
-            self._sheets[req_id] = ScoreSheet(rows.start, rows.stop, top_k)
+            # The host gate refuses sooner, but not every front end has one.
+            if (needed := engine_host_bytes(len(rows), top_k)) > self._host_bytes:
+                refusal = refusals.result_too_large(needed, self._host_bytes)
+                self.controller.refuse(req_id, refusal)
+            # With no profile, the worker has vLLM's scorer, which joins its own rows.
+            if self._settings.profile:
+                self._sheets[req_id] = ScoreSheet(rows.start, rows.stop, top_k)
+        self._fail_refused()
 
     def _end_scoring(self, req_id: str) -> None:
         super()._end_scoring(req_id)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -97,7 +98,7 @@ class SamplingStage:
     ) -> T | None:
         # The last size comes twice, since the first failure frees the reserve.
         for rows in (*chunk_sizes(chunk_rows), 1):
-            if (result := self.attempt(lambda rows=rows: work(rows))) is not None:  # type: ignore[misc]
+            if (result := self.attempt(partial(work, rows))) is not None:
                 return result
         return None
 
