@@ -23,7 +23,10 @@ def read_yaml(content: bytes) -> tuple[Any, dict[Key, int]]:
     YAML's own typing takes 0512 for octal and `no` for false.
     """
     try:
-        root = yaml.compose(content, Loader=yaml.SafeLoader)
+        loader = yaml.SafeLoader(content)
+        # Text that was pasted from a web page has these for spaces.
+        loader.buffer = loader.buffer.replace("\N{NO-BREAK SPACE}", " ")
+        root = loader.get_single_node()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error) from None
     except yaml.reader.ReaderError as error:

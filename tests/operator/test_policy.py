@@ -25,6 +25,7 @@ def load(tmp_path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
         CLEAN.replace("512MiB", "512 MiB"),
         CLEAN.replace("512MiB", "0.5GiB  # half"),
         CLEAN.replace("512MiB", "0536870912"),  # not octal
