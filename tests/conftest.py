@@ -6,6 +6,8 @@ from admission import testbed
 
 # Before any test module imports Triton. ADMISSION_TESTBED=0 leaves a GPU visible.
 os.environ.setdefault("ADMISSION_TESTBED", "1")
+# Tests read the log, and importing a benchmark would quieten it.
+os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
 testbed.register()
 
 

@@ -45,6 +45,10 @@ class StepPlan:
         sampling = _sampler_cost(shapes, self.load)(self.sampler_chunk_rows)
         return max([sampling, *scoring]) + self.load.result_bytes
 
+    def without_scoring(self) -> "StepPlan":
+        load = Load(self.load.sample_rows, self.load.sampling)
+        return StepPlan(load, self.sampler_chunk_rows, (), self.headroom_share)
+
     def shrunk_to(self, shapes: Shapes, workspace_bytes: float) -> "StepPlan":
         """The same rows, in chunks no larger than the workspace allows."""
         fit = partial(largest_chunk, limit_bytes=workspace_bytes)

@@ -85,7 +85,7 @@ def test_the_smallest_sizes_are_legal(load):
         ),
         ("mode: enforce\n---\nmode: observe", "line 2: not valid YAML"),
         ("# café".encode("latin-1"), "not UTF-8 text"),
-        pytest.param("[" * 600, "nested too deeply", id="deep"),
+        pytest.param("[" * 2000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(load, tmp_path, content, message):

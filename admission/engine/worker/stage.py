@@ -46,6 +46,8 @@ class SamplingStage:
         self._probe: Probe | None = None
         self._headroom_bytes = 0
         self._failed_allocations = 0
+        # For the steps that the scheduler sent before it heard of a failure.
+        self._standing_orders: list[Orders] = []
         self._reserve: object = None
         self._reserve_bytes = RESERVE_BYTES.get(runner.device.type, 0) * with_reserve
         self._take_reserve()
@@ -72,6 +74,9 @@ class SamplingStage:
 
     def begin(self) -> None:
         self.plan, self.is_hopeless, self.sampling_failed = None, False, False
+        if self._standing_orders:
+            standing = self._standing_orders.pop()
+            self.orders = self.orders or standing
         if self.orders is None:
             return
         plan = self.orders.plan
@@ -146,6 +151,10 @@ class SamplingStage:
             logger.warning(
                 "vllm-admission: sampling ran out of memory; taking smaller steps"
             )
+        if failures and self.plan:
+            # They may fail too, and ranks can tell each other only in a planned step.
+            orders = Orders(self.plan.without_scoring())
+            self._standing_orders = [orders] * (self.shapes.steps_in_flight - 1)
         microseconds = int(1e6 * self.stopwatch.take_seconds())
         report = StepReport(
             headroom, estimated, peak, failures, self.sampling_failed, microseconds
