@@ -15,11 +15,11 @@ class _Cost(NamedTuple):
 
 
 # A dict a row and a `Logprob` an entry, beside the engine's arrays.
-_OBJECTS = _Cost(row_bytes=200, entry_bytes=200)
+_OBJECTS = _Cost(row_bytes=220, entry_bytes=200)
 # The arrays and the response's text, which `echo` makes hold each entry twice.
-_WRITTEN = _Cost(row_bytes=100, entry_bytes=160)
+_WRITTEN = _Cost(row_bytes=250, entry_bytes=160)
 # The objects, pydantic's models of them, their dump and two copies of the text.
-_DUMPED = _Cost(row_bytes=1000, entry_bytes=1200)
+_DUMPED = _Cost(row_bytes=1300, entry_bytes=1300)
 
 
 def host_bytes(rows: int, top_k: int, http: bool, *, dumped: bool = False) -> int:
