@@ -92,8 +92,10 @@ def requests_of(tasks: TaskManager, name: str, limit: int) -> list[Any]:
     return asked
 
 
-def speed(report: Report, rounds: int, requests: list[Any]) -> None:
-    for backend in BACKENDS:
+def speed(
+    report: Report, rounds: int, requests: list[Any], backends: list[str]
+) -> None:
+    for backend in backends:
         for options, speed_up in ({}, 6), ({"block_size": 16}, 10):
             with client_pair(backend, requests, **options) as pair:
                 runs = {name: partial(c.seconds, requests) for name, c in pair.items()}
@@ -138,8 +140,8 @@ def fewest_tokens(prompts: list[tuple[int, ...]], block_size: int) -> int:
     )
 
 
-def accuracy(report: Report, requests: list[Any]) -> None:
-    for backend in BACKENDS:
+def accuracy(report: Report, requests: list[Any], backends: list[str]) -> None:
+    for backend in backends:
         with client_pair(backend, requests, dtype="float32") as pair:
             ours, stock = (client.answer(requests) for client in pair.values())
         for start in range(0, len(requests), 4):
@@ -165,6 +167,7 @@ def main() -> None:
     parser = argument_parser(__doc__, rounds=2, parts=["speed", "tokens", "accuracy"])
     parser.add_argument("--tasks", type=Path, required=True)
     parser.add_argument("--limit", type=int, default=24, help="questions a subject")
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=[*BACKENDS])
     args, report = parser.parse_args(), Report("evaluation")
     os.environ["HF_DATASETS_OFFLINE"] = "1"
     tasks = TaskManager(include_path=str(args.tasks), include_defaults=False)
@@ -173,13 +176,12 @@ def main() -> None:
         "biology": requests_of(tasks, BIOLOGY, args.limit),
     }
     if "speed" in args.parts:
-        speed(report, args.rounds, subjects["anatomy"])
+        speed(report, args.rounds, subjects["anatomy"], args.backends)
     if "tokens" in args.parts:
         tokens(report, subjects)
     if "accuracy" in args.parts:
-        accuracy(
-            report, subjects["anatomy"][: args.limit]
-        )  # a quarter: float32 is slow
+        quarter = subjects["anatomy"][: args.limit // 4 * 4]  # float32 is slow
+        accuracy(report, quarter, args.backends)
     report.write(args.out)
 
 

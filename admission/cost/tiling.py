@@ -9,7 +9,7 @@ BLOCK = 64
 # library keeps a kernel for each shape, so arbitrary counts would grow without end.
 MAX_ROW_STEP = 32
 # A wide top-k collects this many times k logits between two prunings.
-WIDE_SLACK = 24
+WIDE_SLACK = 48
 # Keeps a tile within the 32-bit indices of a GPU kernel.
 MAX_ROWS = 32768
 

@@ -61,6 +61,14 @@ def test_ties_count_against_the_target():
     assert scores.ranks.tolist() == [100]
 
 
+def test_a_wide_top_k_survives_several_prunings():
+    vocab_size, top_k = 70_001, 200
+    assert tiling_for("cpu").shortlist_columns(top_k, vocab_size) < vocab_size / 3
+    hidden, weight, targets = problem(9, vocab_size, 8)
+    scores = score(hidden, weight, targets, top_k)
+    assert_right(scores, hidden @ weight.T, targets, top_k)
+
+
 def test_a_target_outside_the_vocabulary_scores_as_in_vllm():
     hidden, weight, _ = problem(2, 100)
     token_ids, logprobs, ranks = score(hidden, weight, torch.tensor([-100, 100]), 1)
