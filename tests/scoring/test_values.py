@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from admission.cost.scoring import HeadShape
+from admission.cost.tiling import tiling_for
 from admission.scoring import (
     Head,
     LogitsScorer,
