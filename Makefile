@@ -12,7 +12,7 @@ test-all: .venv/installed
 	$(BIN)/pytest
 
 test-previous:
-	test -d .venv-previous || uv venv --python ">=3.11,<3.14" .venv-previous
+	test -d .venv-previous || uv venv --python ">=3.11,<3.15" .venv-previous
 	uv pip install --python .venv-previous/bin/python --compile-bytecode vllm==0.35.0 -e ".[dev]"
 	.venv-previous/bin/pytest -m "not slow"
 
@@ -27,6 +27,6 @@ bench: .venv/installed
 
 # Without compiled bytecode, each engine takes much longer to start.
 .venv/installed: pyproject.toml
-	test -d .venv || uv venv --python ">=3.11,<3.14" .venv
+	test -d .venv || uv venv --python ">=3.11,<3.15" .venv
 	uv pip install --python $(BIN)/python --compile-bytecode -e ".[dev]"
 	touch $@

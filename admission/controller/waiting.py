@@ -45,7 +45,10 @@ class Waiting:
         arrival. A request that something else held back last step, such as a
         full KV cache, gets no place: it might keep it empty for ever.
         """
-        claims = self._turned_away | {claim.req_id: claim for claim in running}
+        # The prompts of one call arrive together. Those that hold KV stay in front.
+        claims = {claim.req_id: claim for claim in running}
+        for req_id, claim in self._turned_away.items():
+            claims.setdefault(req_id, claim)
         self._turned_away = {}
 
         def steps_out(claim: Claim) -> int:

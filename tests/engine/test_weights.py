@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import vllm
 from safetensors.torch import load_file
 
 from tests.support import (
@@ -75,10 +76,11 @@ def no_device_to_wait_for(monkeypatch):
 )
 def test_new_weights(models, update):
     old, new = models("llama"), models("llama", seed=1)
-    options = {
-        "worker_extension_cls": LOADER,
-        "weight_transfer_config": {"backend": "inproc"},
-    }
+    options = {"worker_extension_cls": LOADER}
+    if update is by_weight_transfer:
+        if vllm.__version__.startswith("0.35"):
+            pytest.skip("vLLM 0.35 has no in-process weight transfer")
+        options["weight_transfer_config"] = {"backend": "inproc"}
     with guarded(old, **options) as llm:
         assert_scores_as(llm, old)
         update(llm, new)

@@ -44,6 +44,13 @@ def test_a_prompt_is_split_while_others_pass():
     ]
 
 
+def test_prompts_of_one_call_finish_in_turn():
+    engine = BareEngine(ROWS_100)
+    for req_id, prompt in ("a", A), ("b", B):
+        engine.add(req_id, prompt, scoring(), arrival_time=1.0)
+    assert [list(step) for step in run(engine)] == [["a"]] * 3 + [["b"]] * 2
+
+
 def test_rows_that_nobody_asked_for_do_not_count():
     engine = BareEngine(ROWS_100)
     engine.add("a", A, scoring(prompt_logprob_start=140))
