@@ -52,7 +52,8 @@ def test_every_panel_has_data_and_the_counts_are_the_clients(running, tmp_path):
         any(name.startswith(f"admission_{spec}") for name in exported) for spec in SPECS
     )
     with prometheus(running.url, tmp_path) as scraper:
-        prompts = [random_tokens(301, seed=seed) for seed in range(3)]
+        # Long enough that the other two arrive while the first is being scored.
+        prompts = [random_tokens(1001, seed=seed) for seed in range(3)]
         assert score(running, prompts) == 200
         assert score(running, prompts[0]) == 200
         assert score(running, prompts[0], -1) == 400  # too much for the host
@@ -62,8 +63,8 @@ def test_every_panel_has_data_and_the_counts_are_the_clients(running, tmp_path):
         def total(series):
             return sum(value for _, value in scraper.query(f"admission_{series}", at))
 
-        assert total('scored_rows_total{source="computed"}') == 900
-        assert total('scored_rows_total{source="cache"}') == 300
+        assert total('scored_rows_total{source="computed"}') == 3000
+        assert total('scored_rows_total{source="cache"}') == 1000
         for action, count in {
             "admit": 4,
             "shrink": 3,
