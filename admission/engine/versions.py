@@ -6,20 +6,20 @@ import vllm
 
 SUPPORTED = "0.35 and 0.36"
 
-_IS_0_35 = vllm.__version__.startswith("0.35.")
+IS_0_35 = vllm.__version__.startswith("0.35.")
 
 # The scheduler's methods that round a chunk down to multimodal items, and last of all.
 PLAN_ENCODER_INPUTS = (
-    "_try_schedule_encoder_inputs" if _IS_0_35 else "_plan_encoder_inputs"
+    "_try_schedule_encoder_inputs" if IS_0_35 else "_plan_encoder_inputs"
 )
-CLIP_CHUNK = "_reserve_prefill_lookahead" if _IS_0_35 else "_clip_prefill_chunk_end"
+CLIP_CHUNK = "_reserve_prefill_lookahead" if IS_0_35 else "_clip_prefill_chunk_end"
 SCHEDULER_NAMES = (PLAN_ENCODER_INPUTS, CLIP_CHUNK) + (
-    () if _IS_0_35 else ("prefill_chunk_alignment",)
+    () if IS_0_35 else ("prefill_chunk_alignment",)
 )
 
 
 def chunk_alignment(scheduler: Any) -> int:
-    return 1 if _IS_0_35 else scheduler.prefill_chunk_alignment
+    return 1 if IS_0_35 else scheduler.prefill_chunk_alignment
 
 
 def filters_in_place(vocab_size: int) -> bool:
@@ -27,5 +27,5 @@ def filters_in_place(vocab_size: int) -> bool:
     from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
 
     return topk_topp_sampler.HAS_TRITON and (
-        _IS_0_35 or topk_topp_triton.is_supported(vocab_size)
+        IS_0_35 or topk_topp_triton.is_supported(vocab_size)
     )

@@ -1,10 +1,9 @@
 """An RL loop that never resets the prefix cache still never gets an old score."""
 
 import pytest
-import torch
-import vllm
 from safetensors.torch import load_file
 
+from admission.engine.versions import IS_0_35
 from tests.support import (
     assert_matches_transformers,
     core_of,
@@ -59,11 +58,6 @@ def with_a_reset(llm, model):
     assert llm.reset_prefix_cache()
 
 
-@pytest.fixture(autouse=True)
-def no_device_to_wait_for(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
-
-
 @pytest.mark.parametrize(
     "update",
     [
@@ -78,7 +72,7 @@ def test_new_weights(models, update):
     old, new = models("llama"), models("llama", seed=1)
     options = {"worker_extension_cls": LOADER}
     if update is by_weight_transfer:
-        if vllm.__version__.startswith("0.35"):
+        if IS_0_35:
             pytest.skip("vLLM 0.35 has no in-process weight transfer")
         options["weight_transfer_config"] = {"backend": "inproc"}
     with guarded(old, **options) as llm:

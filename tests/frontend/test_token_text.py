@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import transformers
-import vllm
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from admission.engine.frontend.token_text import TokenText
+from admission.engine.versions import IS_0_35
 from admission.testbed.models import make_tokenizer
 
 TEXT = "a é世界 🙂\nb ไทย \ufffd ab"
@@ -46,7 +46,7 @@ def test_every_token_after_every_context_reads_as_in_vllm(make):
     text = np.array(tokenizer.encode(TEXT))
     # One more id than the tokenizer has, as a padded model may give: it reads "".
     # vLLM 0.35 itself fails on that one.
-    everything = np.arange(len(tokenizer) + (not vllm.__version__.startswith("0.35")))
+    everything = np.arange(len(tokenizer) + (not IS_0_35))
     broken = rng.choice([*text, everything[-1]], 60)
     sequence = np.concatenate([text, broken])
     ids = np.column_stack([sequence, np.tile(everything, (len(sequence), 1))])
