@@ -15,6 +15,7 @@ scoring:
   head: auto               # model: always use the model's own compute_logits
   max_chunk_rows: auto     # auto is the smallest chunk that runs at full speed
   max_rows_per_step: null  # set it to keep steps short for decoding neighbours
+  apply_temperature: false # true: a request's temperature applies to its prompt logprobs too
 
 queue:
   max_wait: null           # seconds deferred before a 503; null waits

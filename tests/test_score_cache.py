@@ -4,8 +4,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from admission.score_cache import Entry, ScoreCache
-from admission.score_sheet import ScoreSheet
+from admission.reuse.cache import Entry, ScoreCache
+from admission.reuse.sheet import ScoreSheet
 
 
 def rows(count, top_k):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from admission.policy import load_policy
-from admission.policy_model import Section
-from admission.sizes import format_size, parse_size
+from admission.policy.model import Section
+from admission.policy.sizes import format_size, parse_size
 
 _SIZE_KEYS = {"budget", "host_budget", "size"}
 _AUTO_KEYS = {"budget", "host_budget", "max_chunk_rows"}

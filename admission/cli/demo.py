@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
 from admission.cli.errors import CommandError
-from admission.sizes import format_size
+from admission.policy.sizes import format_size
 
 if TYPE_CHECKING:
     from admission.cli.demo_engine import Outcome

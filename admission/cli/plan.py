@@ -15,9 +15,9 @@ from admission.cost.host import host_bytes
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Load, Output, Shapes, stock_step_bytes
+from admission.metrics.tally import Tally
 from admission.policy import Policy, load_policy
-from admission.sizes import format_size, parse_size
-from admission.tally import Tally
+from admission.policy.sizes import format_size, parse_size
 
 _ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _MAX_COUNT = 2**31 - 1  # vLLM counts tokens in 32 bits

@@ -12,8 +12,8 @@ from admission.controller.refusals import Refusal
 from admission.controller.step import StepBudget, load_bytes, preferred_chunk
 from admission.controller.waiting import Waiting
 from admission.cost.step import Load, Output, Shapes
+from admission.metrics.tally import Tally
 from admission.policy import Policy
-from admission.tally import Tally
 
 # Smaller steps are tried first, but other traffic can keep a step off the floor.
 MAX_FAILURES_IN_PLACE = 8

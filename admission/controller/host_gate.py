@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from admission.controller.refusals import Refusal
+from admission.metrics.tally import Tally
 from admission.policy import Policy
-from admission.sizes import format_size
-from admission.tally import Tally
+from admission.policy.sizes import format_size
 
 AUTO_SHARE = 0.25
 # For this long a waiting call lets anything that fits go past it.

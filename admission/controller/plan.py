@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from admission.cost.sampler import sampler_bytes
 from admission.cost.scoring import scoring_bytes
 from admission.cost.step import Load, Output, Shapes, largest_chunk
@@ -24,6 +26,10 @@ class Job:
     output: Output
     spans: tuple[Span, ...]
     chunk_rows: int
+    # What to score in each of the spans' rows. The scheduler fills these in last.
+    targets: np.ndarray | None = None  # int32 [rows]
+    given_ids: np.ndarray | None = None  # int32 [rows, output.num_given]
+    temperatures: np.ndarray | None = None  # float32 [rows]; None if all are 1
 
     @property
     def rows(self) -> int:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from admission.controller.claims import Ticket
-from admission.sizes import format_size
+from admission.policy.sizes import format_size
 
 
 class Refusal(NamedTuple):

@@ -27,14 +27,21 @@ class Shapes:
 
 
 class Output(NamedTuple):
-    """One kind of prompt score: the top k, or `top_k` token ids named for each row."""
+    """What each of a request's rows yields, beside its target's logprob and rank."""
 
     top_k: int
-    by_id: bool = False
+    num_given: int = 0  # ids that the request names
+    entropy: bool = False
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        given = ("given_logprobs",) * bool(self.num_given)
+        return "token_ids", "logprobs", "ranks", *given, *("entropy",) * self.entropy
 
     def bytes_for(self, rows: int) -> int:
-        named_ids = 8 * self.top_k if self.by_id else 0  # [rows, top_k] int64
-        return result_bytes(rows, self.top_k) + rows * (named_ids + _ROW_INDEX_BYTES)
+        # A given id is an int64 going in and a float32 coming out.
+        extras = 12 * self.num_given + 4 * self.entropy + _ROW_INDEX_BYTES
+        return result_bytes(rows, self.top_k) + rows * extras
 
 
 class Load(NamedTuple):

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 
 from admission.engine import seams
 from admission.engine.settings import Settings, attach_settings
-from admission.policy_source import PolicySource
+from admission.policy.source import PolicySource
 
 logger = logging.getLogger("vllm.admission")
 

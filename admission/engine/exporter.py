@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from admission.metrics import Metrics
+from admission.metrics.series import Metrics
 
 # By `VllmConfig.instance_id`, so that two engines in one process count apart.
 live_metrics: dict[str, Metrics] = {}

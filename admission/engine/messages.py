@@ -1,6 +1,6 @@
 """What passes between the scheduler and the workers, and where it rides."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.outputs import RequestError
 
@@ -11,12 +11,8 @@ from admission.cost.step import Shapes
 # `ModelRunnerOutput` takes no new field, so these go in its
 # `prompt_token_id_logprobs_dict`, beside request ids. No id can equal a tuple.
 REPORT_KEY = ("admission", "report")
-FINGERPRINT_KEY = ("admission", "fingerprint")
 
 ERROR_PREFIX = "vllm-admission: "
-
-# How much of the weights a step reads to tell whether they have changed.
-Scrutiny = Literal["none", "sample", "all"]
 
 
 class WorkerProfile(NamedTuple):
@@ -27,11 +23,12 @@ class WorkerProfile(NamedTuple):
     shapes: Shapes
 
 
-class Orders(NamedTuple):
-    """A step without these takes vLLM's own path and sends no report."""
+def column_key(job_index: int, column: str) -> tuple[str, int, str]:
+    """Where a step's output has one of `Output.columns`, for all the rows of a job.
 
-    plan: StepPlan
-    scrutiny: Scrutiny = "none"
+    A job for which there was no memory has no columns.
+    """
+    return "admission", job_index, column
 
 
 def request_error(refusal: Refusal) -> RequestError:
@@ -40,9 +37,10 @@ def request_error(refusal: Refusal) -> RequestError:
     return RequestError(code, ERROR_PREFIX + refusal.message, refusal.retryable)
 
 
-def send_orders(scheduler_output: Any, orders: Orders) -> None:
-    scheduler_output.admission_orders = orders
+def send_plan(scheduler_output: Any, plan: StepPlan) -> None:
+    scheduler_output.admission_plan = plan
 
 
-def orders_in(scheduler_output: Any) -> Orders | None:
-    return getattr(scheduler_output, "admission_orders", None)
+def plan_in(scheduler_output: Any) -> StepPlan | None:
+    """A step with no plan takes vLLM's own path and sends no report."""
+    return getattr(scheduler_output, "admission_plan", None)

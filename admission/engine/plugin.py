@@ -36,7 +36,7 @@ def _create_engine_config(
         return create(engine_args, *args, **kwargs)
 
     from admission.engine import activation
-    from admission.policy_source import PolicySource
+    from admission.policy.source import PolicySource
 
     policy_source = PolicySource(policy_path())
     # Some models get a scheduler of their own, but only if none is named.

@@ -8,8 +8,8 @@ from typing import Any
 from vllm import envs
 
 from admission.engine.settings import settings_of
-from admission.tally import Update
-from admission.traffic_log import TrafficLog
+from admission.metrics.tally import Update
+from admission.metrics.traffic_log import TrafficLog
 
 logger = logging.getLogger("vllm.admission")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from admission.engine.messages import WorkerProfile
-from admission.policy_source import PolicySource
+from admission.policy.source import PolicySource
 
 
 @dataclass

@@ -21,7 +21,7 @@ from admission.engine.exporter import live_metrics, metrics_of
 from admission.engine.reporter import reporter_of
 from admission.engine.seams import wrap
 from admission.engine.settings import settings_of
-from admission.tally import Tally, Update
+from admission.metrics.tally import Tally, Update
 
 SEAMS = (
     "vllm.config:VllmConfig.instance_id",

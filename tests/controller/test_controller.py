@@ -13,8 +13,8 @@ from admission.controller.plan import StepReport
 from admission.cost.sampler import SamplerShape, Sampling
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Output, Shapes
+from admission.metrics.tally import Tally
 from admission.policy import parse_policy
-from admission.tally import Tally
 
 MIB = 1 << 20
 SHAPES = Shapes(HeadShape(128_256, 256, 2), SamplerShape(128_256, 2))

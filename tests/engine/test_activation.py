@@ -13,7 +13,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from admission.engine import activation
 from admission.policy import PolicyError
-from admission.policy_source import PolicySource
+from admission.policy.source import PolicySource
 from tests.support import (
     MIB,
     assert_matches_transformers,

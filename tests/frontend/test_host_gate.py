@@ -3,8 +3,8 @@ import random
 import pytest
 
 from admission.controller.host_gate import PATIENCE_SECONDS, Booking, HostGate
+from admission.metrics.tally import Tally
 from admission.policy import Policy
-from admission.tally import Tally
 
 LATE = PATIENCE_SECONDS + 1
 MIB = 2**20

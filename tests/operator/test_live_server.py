@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from admission.metrics import SPECS
+from admission.metrics.series import SPECS
 from tests.operator.prometheus import (
     admission_lines,
     eventually,

@@ -1,9 +1,9 @@
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from admission.metrics import Metrics
-from admission.tally import Tally
-from admission.traffic_log import TrafficLog
+from admission.metrics.series import Metrics
+from admission.metrics.tally import Tally
+from admission.metrics.traffic_log import TrafficLog
 from tests.operator.prometheus import needs_prometheus, promtool
 
 MODEL = 'org/"quoted"\nname'

@@ -3,7 +3,8 @@ import os
 import pytest
 from pydantic import ValidationError
 
-from admission.policy import MAX_FILE_BYTES, Policy, PolicyError, load_policy
+from admission.policy import Policy, PolicyError, load_policy
+from admission.policy.file import MAX_FILE_BYTES
 
 CLEAN = "mode: observe\nmemory:\n  budget: 512MiB\nqueue:\n  max_wait: 30\n"
 

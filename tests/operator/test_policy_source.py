@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from admission.policy import Policy, PolicyError
-from admission.policy_source import PolicySource, logger
+from admission.policy.source import PolicySource, logger
 
 clock = itertools.count()
 

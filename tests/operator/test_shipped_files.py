@@ -8,7 +8,7 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry
 
-from admission.metrics import LABEL_VALUES, SPECS, Metrics
+from admission.metrics.series import LABEL_VALUES, SPECS, Metrics
 from admission.policy import Policy, flatten, load_policy
 from configs import generate_schema
 from dashboards import generate

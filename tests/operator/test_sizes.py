@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from admission.sizes import format_size, parse_size
+from admission.policy.sizes import format_size, parse_size
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,16 @@ import torch
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from admission.controller.plan import StepReport
 from admission.engine.messages import (
-    FINGERPRINT_KEY,
     REPORT_KEY,
     WorkerProfile,
-    orders_in,
+    column_key,
+    plan_in,
 )
 from admission.engine.scheduler.demands import shapes_from_config
 from admission.engine.settings import settings_of
@@ -134,33 +134,35 @@ class BareEngine:
         )
         tokens = [[] if requests[i].is_prefill_chunk else [NEW_TOKEN] for i in req_ids]
         output = ModelRunnerOutput(req_ids=req_ids, sampled_token_ids=tokens)
-        orders = orders_in(scheduled)
-        self.last_plan = orders and orders.plan
-        if orders:
-            self._follow(orders, output)
+        self.last_plan = plan_in(scheduled)
+        if self.last_plan:
+            self._follow(self.last_plan, output)
         return output
 
-    def _follow(self, orders, output):
+    def _follow(self, plan, output):
         failure = self.failures.popleft() if self.failures else None
-        for job in orders.plan.jobs if failure != "scoring" else ():
-            for req_id, start, end in job.spans:
-                scores = true_scores(self._prompts[req_id], self.weights)[start:end]
-                column = torch.tensor(scores)
-                wide = column[:, None] + torch.arange(1 + job.output.top_k)
-                output.prompt_logprobs_dict[req_id] = LogprobsTensors(
-                    wide.int(), wide.float(), column
-                )
+        tensors = output.prompt_token_id_logprobs_dict
+        for index, job in enumerate(plan.jobs if failure != "scoring" else ()):
+            column = torch.tensor(
+                [
+                    score
+                    for req_id, start, end in job.spans
+                    for score in true_scores(self._prompts[req_id], self.weights)[
+                        start:end
+                    ]
+                ]
+            )
+            wide = column[:, None] + torch.arange(1 + job.output.top_k)
+            columns = wide.int(), wide.float(), column
+            for name, values in zip(job.output.columns, columns, strict=True):
+                tensors[column_key(index, name)] = values
         if failure == "sampling":
             output.sampled_token_ids = [[0] * len(t) for t in output.sampled_token_ids]
-        estimate = orders.plan.estimated_bytes(self.scheduler.controller.shapes)
+        estimate = plan.estimated_bytes(self.scheduler.controller.shapes)
         report = StepReport(
             self.headroom, estimate, estimate, bool(failure), failure == "sampling"
         )
         output.prompt_token_id_logprobs_dict[REPORT_KEY] = torch.tensor(report)
-        if orders.scrutiny != "none":
-            output.prompt_token_id_logprobs_dict[FINGERPRINT_KEY] = torch.tensor(
-                [[self.weights]]
-            )
 
     def _take_output(self):
         batches = self.scheduler.update_from_output(*self._in_flight.popleft())
@@ -184,6 +186,6 @@ class BareEngine:
         scheduler.tick()
         assert not (scheduler.controller.tickets or scheduler.controller._demands)
         assert not (scheduler._sheets or scheduler._reuses or scheduler._leaders)
-        assert not (scheduler._steps_in_flight or scheduler._epochs_in_flight)
+        assert not scheduler._steps_in_flight
         assert not scheduler.controller._waiting
         assert scheduler.kv_cache_manager.usage == 0

@@ -14,8 +14,8 @@ from admission.controller.host_gate import HostGate
 from admission.engine import stats
 from admission.engine.frontend.token_text import TokenText
 from admission.engine.settings import settings_of
-from admission.policy_source import PolicySource
-from admission.tally import Tally
+from admission.metrics.tally import Tally
+from admission.policy.source import PolicySource
 
 
 class FrontEnd:

@@ -16,7 +16,7 @@ from admission.engine.plugin import policy_path
 from admission.engine.scheduler.observing import ObservingScheduler
 from admission.engine.scheduler.reusing import ReusingScheduler
 from admission.engine.settings import Settings, attach_settings, settings_of
-from admission.policy_source import PolicySource
+from admission.policy.source import PolicySource
 
 SEAMS = (
     *(

@@ -24,10 +24,10 @@ def demand_of(params: SamplingParams | None, vocab_size: int) -> Demand:
         return vocab_size if top_k == -1 else min(top_k, vocab_size)
 
     outputs = []
-    if params.prompt_logprobs is not None:
-        outputs.append(Output(resolved(params.prompt_logprobs)))
-    if params.prompt_logprob_token_ids is not None:
-        outputs.append(Output(params.prompt_logprob_token_ids.shape[1], by_id=True))
+    given_ids = params.prompt_logprob_token_ids
+    if params.prompt_logprobs is not None or given_ids is not None:
+        num_given = 0 if given_ids is None else given_ids.shape[1]
+        outputs.append(Output(resolved(params.prompt_logprobs or 0), num_given))
 
     filtered = params.top_p != 1.0 or 0 < params.top_k < vocab_size
     width = 0

@@ -1,8 +1,10 @@
 """Enforce mode: sends each step's plan, joins the rows that return, redoes the rest."""
 
 import time
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -12,12 +14,12 @@ from vllm.v1.request import Request, RequestStatus
 from admission import headroom
 from admission.controller import refusals
 from admission.controller.claims import Claim
-from admission.controller.plan import StepPlan
+from admission.controller.plan import Job, StepPlan
 from admission.cost.host import engine_host_bytes
-from admission.engine.messages import Orders, Scrutiny, request_error, send_orders
+from admission.engine.messages import column_key, request_error, send_plan
 from admission.engine.scheduler.capping import CappingScheduler
-from admission.score_cache import Columns
-from admission.score_sheet import ScoreSheet
+from admission.reuse.cache import Columns
+from admission.reuse.sheet import ScoreSheet
 
 
 class Part(NamedTuple):
@@ -34,6 +36,7 @@ class Part(NamedTuple):
 class Step(NamedTuple):
     parts: tuple[Part, ...] = ()
     is_floor: bool = False
+    jobs: tuple[Job, ...] = ()
 
 
 class EnforcingScheduler(CappingScheduler):
@@ -66,6 +69,7 @@ class EnforcingScheduler(CappingScheduler):
     ) -> Any:
         step = self._steps_in_flight.pop(id(scheduler_output), Step())
         report = self._read_report(model_runner_output)
+        self._scored = _take_columns(step.jobs, model_runner_output)
         for part in step.parts:
             self._collect(part, model_runner_output, step.is_floor)
         if report and report.sampling_failed:
@@ -101,9 +105,6 @@ class EnforcingScheduler(CappingScheduler):
             return range(sheet.planned, sheet.end_row)
         return super()._unscored_rows(req_id)
 
-    def _scrutiny(self, parts: tuple[Part, ...]) -> Scrutiny:
-        return "none"
-
     def _parts(self, claims: list[Claim]) -> tuple[Part, ...]:
         parts = []
         for claim in claims:
@@ -118,13 +119,31 @@ class EnforcingScheduler(CappingScheduler):
     def _send(
         self, output: SchedulerOutput, plan: StepPlan, parts: tuple[Part, ...]
     ) -> None:
-        send_orders(output, Orders(plan, self._scrutiny(parts)))
-        self._steps_in_flight[id(output)] = Step(parts, plan.is_floor)
+        jobs = tuple(map(self._with_inputs, plan.jobs))
+        send_plan(output, replace(plan, jobs=jobs))
+        self._steps_in_flight[id(output)] = Step(parts, plan.is_floor, plan.jobs)
         self._note_reading()
+
+    def _with_inputs(self, job: Job) -> Job:
+        targets, given_ids = [], []
+        for req_id, start, end in job.spans:
+            request = self.requests[req_id]
+            targets += request.all_token_ids[start + 1 : end + 1]
+            if job.output.num_given:
+                params = request.sampling_params
+                first = params.prompt_logprob_start or 0
+                given_ids.append(
+                    params.prompt_logprob_token_ids[start - first : end - first]
+                )
+        return replace(
+            job,
+            targets=np.array(targets, np.int32),
+            given_ids=np.concatenate(given_ids, dtype=np.int32) if given_ids else None,
+        )
 
     def _collect(self, part: Part, output: ModelRunnerOutput, is_floor: bool) -> None:
         request, sheet, attempt, rows, is_last = part
-        columns = _take_columns(request, output)
+        columns = self._scored.get(request.request_id)
         if attempt != sheet.attempt:
             return
         reused_rows = sheet.catch_up(rows.start)
@@ -173,17 +192,19 @@ class EnforcingScheduler(CappingScheduler):
             errors[req_id] = request_error(refusal)
 
 
-def _take_columns(request: Request, output: ModelRunnerOutput) -> Columns | None:
-    """The request's rows, which vLLM must not find before they are whole."""
-    params, req_id = request.sampling_params, request.request_id
-    found = []
-    if params.prompt_logprobs is not None:
-        found += output.prompt_logprobs_dict.pop(req_id, [None])[:3]
-    if params.prompt_logprob_token_ids is not None:
-        found.append(output.prompt_token_id_logprobs_dict.pop(req_id, None))
-    if any(column is None for column in found):
-        return None
-    return tuple(column.numpy() for column in found)
+def _take_columns(
+    jobs: tuple[Job, ...], output: ModelRunnerOutput
+) -> dict[str, Columns]:
+    """Each request's rows, which vLLM must not find before they are whole."""
+    tensors, found = output.prompt_token_id_logprobs_dict, {}
+    for index, job in enumerate(jobs):
+        keys = [column_key(index, name) for name in job.output.columns]
+        if keys[0] in tensors:
+            columns, row = [tensors.pop(key).numpy() for key in keys], 0
+            for req_id, start, end in job.spans:
+                found[req_id] = tuple(c[row : row + end - start] for c in columns)
+                row += end - start
+    return found
 
 
 def _put_columns(request: Request, columns: Columns, output: ModelRunnerOutput) -> None:

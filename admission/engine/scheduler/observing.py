@@ -11,9 +11,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from admission.controller.claims import Claim
 from admission.controller.plan import StepPlan, StepReport
 from admission.cost.step import stock_step_bytes
-from admission.engine.messages import Orders, send_orders
+from admission.engine.messages import send_plan
 from admission.engine.scheduler.tracking import TrackingScheduler
-from admission.sizes import format_size
+from admission.policy.sizes import format_size
 
 logger = logging.getLogger("vllm.admission")
 
@@ -61,7 +61,7 @@ class ObservingScheduler(TrackingScheduler):
         self._note_reading()
         if self._settings.profile:
             self._stock_estimates.append(needed_bytes)
-            send_orders(output, Orders(plan))
+            send_plan(output, plan)
 
     def _learn(self, report: StepReport) -> None:
         super()._learn(report._replace(estimated_bytes=self._stock_estimates.popleft()))

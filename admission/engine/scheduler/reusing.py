@@ -13,8 +13,8 @@ from admission.engine.scheduler import prefixes
 from admission.engine.scheduler.enforcing import Part
 from admission.engine.scheduler.epochs import Epoch
 from admission.engine.scheduler.watching import WatchingScheduler
-from admission.score_cache import Entry
-from admission.score_sheet import ScoreSheet
+from admission.reuse.cache import Entry
+from admission.reuse.sheet import ScoreSheet
 
 # So that a stream of calls to the workers cannot restart a request for ever.
 MAX_RESTARTS = 2

@@ -16,8 +16,8 @@ from admission.controller.plan import StepPlan, StepReport
 from admission.engine.messages import REPORT_KEY
 from admission.engine.scheduler import demands
 from admission.engine.settings import settings_of
-from admission.sizes import format_size
-from admission.tally import Tally
+from admission.metrics.tally import Tally
+from admission.policy.sizes import format_size
 
 logger = logging.getLogger("vllm.admission")
 

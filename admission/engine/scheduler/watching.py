@@ -7,10 +7,9 @@ from vllm.v1.core.sched.prefix_lm_scheduler import PrefixLMScheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from admission.engine.messages import FINGERPRINT_KEY, Scrutiny
-from admission.engine.scheduler.enforcing import EnforcingScheduler, Part
+from admission.engine.scheduler.enforcing import EnforcingScheduler
 from admission.engine.scheduler.epochs import Epoch
-from admission.score_cache import ScoreCache
+from admission.reuse.cache import ScoreCache
 
 
 class WatchingScheduler(EnforcingScheduler):
@@ -24,8 +23,6 @@ class WatchingScheduler(EnforcingScheduler):
         super().__init__(*args, **kwargs)
         self._cache = ScoreCache(self._cache_bytes())
         self._epoch = Epoch(salt="")
-        self._epochs_in_flight: dict[int, Epoch] = {}
-        self._has_idled = False
         # Requests that reload their adapter whenever they run.
         self._reloading: set[str] = set()
 
@@ -51,12 +48,6 @@ class WatchingScheduler(EnforcingScheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
-        epoch = self._epochs_in_flight.pop(id(scheduler_output), None)
-        extras = model_runner_output.prompt_token_id_logprobs_dict
-        checksums = extras.pop(FINGERPRINT_KEY, None)
-        is_current = checksums is not None and epoch is self._epoch
-        if is_current and not self._epoch.matches(checksums.T.tolist()):
-            self.weights_changed()
         loads = model_runner_output.kv_connector_output
         if loads and loads.invalid_block_ids:  # the step may have read them
             self.weights_changed()
@@ -64,7 +55,8 @@ class WatchingScheduler(EnforcingScheduler):
 
     def _wake(self) -> None:
         super()._wake()
-        self._has_idled = True
+        if self._settings.core_is_in_process:
+            self.weights_changed()
 
     def _track(self, request: Request) -> None:
         super()._track(request)
@@ -77,19 +69,6 @@ class WatchingScheduler(EnforcingScheduler):
         if req_id in self._reloading:
             self._reloading.remove(req_id)
             self.weights_changed()
-
-    def _send(self, output: SchedulerOutput, *args: Any) -> None:
-        super()._send(output, *args)
-        self._epochs_in_flight[id(output)] = self._epoch
-
-    def _scrutiny(self, parts: tuple[Part, ...]) -> Scrutiny:
-        if not self._cache.capacity_bytes:
-            return "none"
-        # A caller in this process can write to any one weight between its calls.
-        is_due = not self._epoch.is_read or (self._has_idled and bool(parts))
-        self._epoch.is_read = True
-        self._has_idled &= not is_due
-        return "all" if is_due and self._settings.core_is_in_process else "sample"
 
     def _may_reuse(self) -> bool:
         return bool(self._cache.capacity_bytes) and not self._reloading

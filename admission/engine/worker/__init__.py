@@ -7,7 +7,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from admission.cost.step import Shapes
 from admission.engine import seams
-from admission.engine.messages import orders_in
+from admission.engine.messages import plan_in
 from admission.engine.seams import wrap
 from admission.engine.worker import head, prompt_scorer, sampler
 from admission.engine.worker.ranks import TensorParallelRanks
@@ -64,8 +64,8 @@ def _take_over_sampling_stage(worker: Any, policy: Policy) -> None:
         sampler.guard(runner, stage)
 
     @wrap(worker, "execute_model")
-    def take_orders(execute: Callable[..., Any], scheduler_output: Any) -> Any:
-        stage.orders = orders_in(scheduler_output)
+    def take_plan(execute: Callable[..., Any], scheduler_output: Any) -> Any:
+        stage.sent_plan = plan_in(scheduler_output)
         return execute(scheduler_output)
 
     @wrap(runner, "sample")

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from admission.controller.plan import Job, Span
 from admission.cost.scoring import full_speed_rows
 from admission.cost.step import Output
+from admission.engine.messages import column_key
 from admission.engine.worker.stage import SamplingStage
 from admission.scoring import Scorer
 from admission.scoring.ranks import together
@@ -31,12 +32,10 @@ SEAMS = (
     *(
         f"vllm.v1.worker.gpu.input_batch:InputBatch.{name}"
         for name in (
-            "idx_mapping_np",
             "num_computed_prefill_tokens_np",
             "query_start_loc_np",
         )
     ),
-    "vllm.v1.worker.gpu.states:RequestState.all_token_ids",
 )
 
 # Warm-up sizes the KV cache. Wider requests are split, so need no room kept for them.
@@ -66,18 +65,11 @@ class PromptScorer:
     def compute_prompt_logprobs(
         self, logits_fn: Any, hidden: torch.Tensor, batch: InputBatch, *_: Any
     ) -> dict[str, LogprobsTensors]:
-        scores = self._run_jobs(hidden, batch, by_id=False)
-        return {req_id: LogprobsTensors(*columns) for req_id, columns in scores.items()}
+        return {}  # all scores leave through the method below, a job at a time
 
     def compute_prompt_token_id_logprobs(
         self, logits_fn: Any, hidden: torch.Tensor, batch: InputBatch, *_: Any
-    ) -> dict[str, torch.Tensor]:
-        scores = self._run_jobs(hidden, batch, by_id=True)
-        return {req_id: logprobs for req_id, (logprobs,) in scores.items()}
-
-    def _run_jobs(
-        self, hidden: torch.Tensor, batch: InputBatch, by_id: bool
-    ) -> dict[str, tuple[torch.Tensor, ...]]:
+    ) -> dict[Any, torch.Tensor]:
         stage = self._stage
         if stage.is_warming_up:
             jobs = self._warm_up_jobs(batch)
@@ -86,40 +78,30 @@ class PromptScorer:
         else:
             jobs = stage.plan.jobs
 
-        scores: dict[str, tuple[torch.Tensor, ...]] = {}
-        for job in (job for job in jobs if job.output.by_id == by_id):
+        tensors = {}
+        for index, job in enumerate(jobs):
             with stage.stopwatch.running():
                 work = partial(self._score, job, hidden, batch)
                 columns = stage.attempt_ever_smaller(work, job.chunk_rows)
             if columns is not None:
-                lengths = [span.end - span.start for span in job.spans]
-                parts = zip(*(column.split(lengths) for column in columns), strict=True)
-                scores.update(
-                    zip((span.req_id for span in job.spans), parts, strict=True)
-                )
-        return scores
+                for name, column in zip(job.output.columns, columns, strict=True):
+                    tensors[column_key(index, name)] = column
+        return tensors
 
     def _score(
         self, job: Job, hidden: torch.Tensor, batch: InputBatch, chunk_rows: int
     ) -> tuple[torch.Tensor, ...]:
         to_device = partial(async_tensor_h2d, device=hidden.device, dtype=torch.int64)
         with together(self._stage.ranks):
-            rows, slots, positions = to_device(_locate(job.spans, batch))
-            if job.output.by_id:
-                asked = to_device(np.concatenate([*map(self._named_ids, job.spans)]))
-            else:
-                asked = self._runner.req_states.all_token_ids.gpu[slots, positions + 1]
+            rows, targets = to_device(
+                np.stack([_locate(job.spans, batch), job.targets])
+            )
+            given_ids = None if job.given_ids is None else to_device(job.given_ids)
         scorer = self._current_scorer()
-        if job.output.by_id:
-            return (scorer.score_ids(hidden, rows, asked, chunk_rows),)
-        return scorer.score(hidden, rows, asked, job.output.top_k, chunk_rows)
-
-    def _named_ids(self, span: Span) -> np.ndarray:
-        params = self._params[span.req_id]
-        first_row = params.prompt_logprob_start or 0
-        return params.prompt_logprob_token_ids[
-            span.start - first_row : span.end - first_row
-        ]
+        scores = scorer.score(hidden, rows, targets, job.output.top_k, chunk_rows)
+        if given_ids is None:
+            return scores
+        return *scores, scorer.score_ids(hidden, rows, given_ids, chunk_rows)
 
     def _warm_up_jobs(self, batch: InputBatch) -> tuple[Job, ...]:
         spans = tuple(
@@ -134,17 +116,16 @@ class PromptScorer:
         )
         head = self._stage.shapes.head
         top_k = min(WARM_UP_TOP_K, head.vocab_size)
-        return (
-            (Job(Output(top_k), spans, full_speed_rows(head, top_k)),) if spans else ()
-        )
+        targets = np.zeros(sum(end - start for _, start, end in spans), np.int32)
+        job = Job(Output(top_k), spans, full_speed_rows(head, top_k), targets)
+        return (job,) if spans else ()
 
 
 def _locate(spans: tuple[Span, ...], batch: InputBatch) -> np.ndarray:
-    """For each row: its place in the step, its request's slot and its position."""
+    """Each row's place in the step."""
     index_of = {req_id: i for i, req_id in enumerate(batch.req_ids)}
     lengths = [span.end - span.start for span in spans]
     reqs = np.repeat([index_of[span.req_id] for span in spans], lengths)
     positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
     offsets = positions - batch.num_computed_prefill_tokens_np[reqs]
-    rows = batch.query_start_loc_np[reqs] + offsets
-    return np.stack([rows, batch.idx_mapping_np[reqs], positions])
+    return batch.query_start_loc_np[reqs] + offsets

@@ -11,8 +11,7 @@ import torch
 from admission.controller.budget import RESERVE_BYTES
 from admission.controller.plan import StepPlan, StepReport
 from admission.cost.step import Shapes, chunk_sizes
-from admission.engine.messages import FINGERPRINT_KEY, REPORT_KEY, Orders, WorkerProfile
-from admission.engine.worker.fingerprint import fingerprint
+from admission.engine.messages import REPORT_KEY, WorkerProfile
 from admission.engine.worker.ranks import TensorParallelRanks
 from admission.engine.worker.stopwatch import Stopwatch
 from admission.headroom import Probe, probe_for
@@ -36,8 +35,8 @@ class SamplingStage:
         self.shapes = shapes
         self.ranks = ranks
         self.stopwatch = Stopwatch(runner.device)
-        self.orders: Orders | None = None
-        # The orders' plan, fitted to the memory that is really there.
+        self.sent_plan: StepPlan | None = None
+        # The plan that was sent, fitted to the memory that is really there.
         self.plan: StepPlan | None = None
         # Set where trying would fail inside a collective, which nothing survives.
         self.is_hopeless = False
@@ -47,7 +46,7 @@ class SamplingStage:
         self._headroom_bytes = 0
         self._failed_allocations = 0
         # For the steps that the scheduler sent before it heard of a failure.
-        self._standing_orders: list[Orders] = []
+        self._standing_plans: list[StepPlan] = []
         self._reserve: object = None
         self._reserve_bytes = RESERVE_BYTES.get(runner.device.type, 0) * with_reserve
         self._take_reserve()
@@ -58,7 +57,7 @@ class SamplingStage:
 
     @property
     def probe(self) -> Probe:
-        assert self._probe is not None, "steps with orders come after the profile"
+        assert self._probe is not None, "steps with a plan come after the profile"
         return self._probe
 
     def profile(self) -> WorkerProfile:
@@ -74,12 +73,12 @@ class SamplingStage:
 
     def begin(self) -> None:
         self.plan, self.is_hopeless, self.sampling_failed = None, False, False
-        if self._standing_orders:
-            standing = self._standing_orders.pop()
-            self.orders = self.orders or standing
-        if self.orders is None:
+        if self._standing_plans:
+            standing = self._standing_plans.pop()
+            self.sent_plan = self.sent_plan or standing
+        if self.sent_plan is None:
             return
-        plan = self.orders.plan
+        plan = self.sent_plan
         free_bytes = self.ranks.least(self._free_bytes())
         self._headroom_bytes = max(free_bytes, 0)
         if self._reserve_bytes:  # there is none in observe mode
@@ -109,22 +108,15 @@ class SamplingStage:
 
     def finish(self) -> dict[Any, torch.Tensor]:
         """The tensors that report this step to the scheduler."""
-        if self.plan is None or self.orders is None:
+        if self.plan is None or self.sent_plan is None:
             # With other ranks, a failure waits for a step in which all of them report.
             if not self._failed_allocations or self.ranks.size > 1:
                 return {}
             return self._report(self.idle_headroom_bytes(), 0, 0)
         estimated_bytes = self.plan.estimated_bytes(self.shapes)
-        tensors = self._report(
+        return self._report(
             self._headroom_bytes, estimated_bytes, self.probe.peak_bytes()
         )
-        if self.orders.scrutiny != "none":
-            tensors[FINGERPRINT_KEY] = self.ranks.all_gather(
-                fingerprint(
-                    self._runner.model, self._runner.device, self.orders.scrutiny
-                )
-            )
-        return tensors
 
     def _fit(self, plan: StepPlan, free_bytes: int) -> StepPlan:
         room = plan.headroom_share * free_bytes
@@ -153,8 +145,9 @@ class SamplingStage:
             )
         if failures and self.plan:
             # They may fail too, and ranks can tell each other only in a planned step.
-            orders = Orders(self.plan.without_scoring())
-            self._standing_orders = [orders] * (self.shapes.steps_in_flight - 1)
+            self._standing_plans = [self.plan.without_scoring()] * (
+                self.shapes.steps_in_flight - 1
+            )
         microseconds = int(1e6 * self.stopwatch.take_seconds())
         report = StepReport(
             headroom, estimated, peak, failures, self.sampling_failed, microseconds

@@ -14,7 +14,7 @@ class Tally:
     """What has happened since the last `drain`.
 
     A metric goes by its exported name less `admission_` and `_total`. Label
-    values follow the order in `admission.metrics`.
+    values follow the order in `admission.metrics.series`.
     """
 
     def __init__(self) -> None:

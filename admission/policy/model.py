@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from admission.sizes import SIZE_PATTERN, parse_size
+from admission.policy.sizes import SIZE_PATTERN, parse_size
 
 
 def _size(value: Any) -> int:
@@ -103,6 +103,11 @@ class Scoring(Section):
         None,
         "Rows scored in one step. Set it to keep steps short for decoding neighbours.",
         allowed="null or a whole number above zero",
+    )
+    apply_temperature: bool = _key(
+        False,
+        "Whether a request's temperature, if above 0, applies to its prompt logprobs.",
+        allowed="true or false",
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from admission.tally import Update
+from admission.metrics.tally import Update
 
 logger = logging.getLogger("vllm.admission")
 

@@ -9,22 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from admission.policy_model import Cache, Memory, Policy, Queue, Scoring, Section
-from admission.policy_yaml import Key, YamlError, read_yaml
-from admission.sizes import format_size
-
-__all__ = [
-    "Cache",
-    "Memory",
-    "Policy",
-    "PolicyError",
-    "Queue",
-    "Scoring",
-    "flatten",
-    "load_policy",
-    "parse_policy",
-    "read_policy_file",
-]
+from admission.policy.model import Policy, Section
+from admission.policy.parser import Key, YamlError, read_yaml
+from admission.policy.sizes import format_size
 
 MAX_FILE_BYTES = 2**20
 

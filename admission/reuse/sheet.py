@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from admission.score_cache import Columns, Entry
+from admission.reuse.cache import Columns, Entry
 
 
 class ScoreSheet:

@@ -5,13 +5,13 @@ import math
 from pathlib import Path
 from typing import Literal
 
-from admission.policy import (
-    Policy,
+from admission.policy.file import (
     PolicyError,
     flatten,
     parse_policy,
     read_policy_file,
 )
+from admission.policy.model import Policy
 
 logger = logging.getLogger("vllm.admission")
 

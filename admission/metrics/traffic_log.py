@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from admission.metrics import LABEL_VALUES
-from admission.sizes import format_size
-from admission.tally import Update
+from admission.metrics.series import LABEL_VALUES
+from admission.metrics.tally import Update
+from admission.policy.sizes import format_size
 
 _LEVELS = ("headroom_bytes", "budget_bytes", "deferred_requests")
 

@@ -1,0 +1,1 @@
+"""The metrics: their names, the tally that carries them, and the log line."""

@@ -1,0 +1,1 @@
+"""Scores that are already known, and which request may borrow them."""
