@@ -16,6 +16,7 @@ from admission.controller.plan import StepPlan, StepReport
 from admission.engine.messages import REPORT_KEY
 from admission.engine.scheduler import demands
 from admission.engine.settings import settings_of
+from admission.engine.tags import take_tags
 from admission.metrics.tally import Tally
 from admission.policy.sizes import format_size
 
@@ -94,6 +95,8 @@ class TrackingScheduler(VllmScheduler):
 
     def _track(self, request: Request) -> None:
         vocab_size = self.controller.shapes.head.vocab_size
+        if request.sampling_params:
+            take_tags(request.sampling_params)
         demand = demands.demand_of(request.sampling_params, vocab_size)
         ticket = Ticket(demand, priority=request.priority, arrival=request.arrival_time)
         if demand.outputs and (rows := demands.rows_to_score(request)):
