@@ -32,6 +32,7 @@ class Output(NamedTuple):
     top_k: int
     num_given: int = 0  # ids that the request names
     entropy: bool = False
+    raw_logits: bool = False  # the engine's logprobs_mode asks for logits
 
     @property
     def columns(self) -> tuple[str, ...]:
