@@ -17,8 +17,12 @@ scoring:
   max_rows_per_step: null  # set it to keep steps short for decoding neighbours
   apply_temperature: false # true: a request's temperature applies to its prompt logprobs too
 
+latency:
+  max_token_gap: null      # the target for the seconds between a decoding request's tokens, such as 0.05
+
 queue:
   max_wait: null           # seconds deferred before a 503; null waits
+  order: arrival           # fair: callers take turns
 
 cache:
   size: 256MiB             # host memory for cached scores; 0 turns score reuse off

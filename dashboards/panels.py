@@ -132,6 +132,12 @@ WAITING = [
         {PER_ENGINE: series("deferred_requests")},
     ),
     Graph(
+        "Waiting calls",
+        "HTTP calls that an API server holds back until their results fit host memory.",
+        "short",
+        {"{{instance}}": f"sum by (instance) ({series('waiting_calls')})"},
+    ),
+    Graph(
         "Wait",
         "How long deferred requests waited, recorded when the wait ends.",
         "s",
@@ -165,6 +171,12 @@ CACHE = [
         {"{{source}}": rate("scored_rows_total", by="source")},
     ),
     Graph(
+        "Prompt tokens",
+        "Scoring requests' tokens each second, computed or skipped through reuse.",
+        "short",
+        {"{{source}}": rate("prompt_tokens_total", by="source")},
+    ),
+    Graph(
         "Hit rate",
         "The share of rows that came from the cache.",
         "percentunit",
@@ -178,6 +190,15 @@ CACHE = [
         "If this sits at cache.size while the hit rate falls, raise cache.size.",
         "bytes",
         {PER_ENGINE: series("cache_bytes")},
+    ),
+]
+
+LATENCY = [
+    Graph(
+        "Token limit",
+        "The prefill tokens that latency.max_token_gap allows a step.",
+        "short",
+        {PER_ENGINE: series("step_token_limit")},
     ),
 ]
 
@@ -212,6 +233,7 @@ ESTIMATE = [
 ROWS = {
     "Are we safe?": SAFETY,
     "What is the controller doing?": CONTROLLER,
+    "Is chat smooth?": LATENCY,
     "Who is waiting or refused?": WAITING,
     "What is the cache saving?": CACHE,
     "Is the estimate true?": ESTIMATE,

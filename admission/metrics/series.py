@@ -14,20 +14,9 @@ logger = logging.getLogger("vllm.admission")
 
 ENGINE_LABELS = ("model_name", "engine")
 
-# Every value that a label can take, so that each series exists from start-up.
-LABEL_VALUES = {
-    "action": ("admit", "shrink", "split", "defer", "refuse"),
-    "mode": ("enforce", "observe"),
-    "reason": (
-        "device_memory",
-        "host_memory",
-        "wait_limit",
-        "out_of_memory",
-        "parameter",
-    ),
-    "source": ("computed", "cache"),
-    "result": ("ok", "error"),
-}
+ACTIONS = ("admit", "shrink", "split", "defer", "refuse")
+MODES = ("enforce", "observe")
+REASONS = ("device_memory", "host_memory", "wait_limit", "out_of_memory", "parameter")
 
 _BYTE_BUCKETS = [2**power for power in range(16, 36)]  # 64 KiB to 32 GiB
 _ROW_BUCKETS = [2**power for power in range(14)]  # 1 to 8,192
@@ -38,7 +27,8 @@ _WAIT_BUCKETS = [0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 60
 class Spec:
     kind: type
     meaning: str
-    labels: tuple[str, ...] = ()
+    # Every value of each label, so that all series exist from start-up.
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -46,7 +36,7 @@ def _gauge(meaning: str, across_api_servers: str = "mostrecent") -> Spec:
     return Spec(Gauge, meaning, options={"multiprocess_mode": across_api_servers})
 
 
-def _counter(meaning: str, *labels: str) -> Spec:
+def _counter(meaning: str, **labels: tuple[str, ...]) -> Spec:
     return Spec(Counter, meaning, labels)
 
 
@@ -68,16 +58,28 @@ SPECS = {
     "oom_recoveries": _counter("Failed allocations that the engine survived."),
     "chunk_rows": _histogram("Rows scored at once, for each step.", _ROW_BUCKETS),
     "decisions": _counter(
-        "Requests that an action applied to, each at most once.", "action", "mode"
+        "Requests that an action applied to, each at most once.",
+        action=ACTIONS,
+        mode=MODES,
     ),
-    "refusals": _counter("Requests refused.", "reason", "mode"),
+    "refusals": _counter("Requests refused.", reason=REASONS, mode=MODES),
     "deferred_requests": _gauge("Requests waiting for memory now."),
     "defer_seconds": _histogram("Time that a deferred request waited.", _WAIT_BUCKETS),
-    "scored_rows": _counter("Prompt rows scored.", "source"),
+    "scored_rows": _counter("Prompt rows scored.", source=("computed", "cache")),
+    "prompt_tokens": _counter(
+        "Prompt tokens of scoring requests, computed or skipped through reuse.",
+        source=("computed", "reuse"),
+    ),
     "scoring_seconds": _counter("Time spent scoring prompt rows."),
     "host_bytes": _gauge("Host memory reserved for results in flight.", "livesum"),
+    "waiting_calls": _gauge("HTTP calls waiting for host memory.", "livesum"),
+    "step_token_limit": _gauge(
+        "Prefill tokens that latency.max_token_gap now allows a step; 0 with no target."
+    ),
     "cache_bytes": _gauge("Host memory that the score cache holds."),
-    "policy_reloads": _counter("Edits to the policy file that were read.", "result"),
+    "policy_reloads": _counter(
+        "Edits to the policy file that were read.", result=("ok", "error")
+    ),
     "policy_last_reload_successful": _gauge(
         "0 while the policy file is broken and an earlier policy is in force, else 1."
     ),
@@ -137,7 +139,7 @@ class Metrics:
                 _METHODS[spec.kind],
             )
             for name, spec in SPECS.items()
-            for labels in itertools.product(*map(LABEL_VALUES.__getitem__, spec.labels))
+            for labels in itertools.product(*spec.labels.values())
         }
 
 

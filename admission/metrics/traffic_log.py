@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from admission.metrics.series import LABEL_VALUES
+from admission.metrics.series import ACTIONS
 from admission.metrics.tally import Update
 from admission.policy.sizes import format_size
 
@@ -48,7 +48,7 @@ class TrafficLog:
     def _describe(self, seconds: float) -> str:
         rows = sum(self._rows.values())
         decisions = " ".join(
-            f"{action}={self._decisions[action]}" for action in LABEL_VALUES["action"]
+            f"{action}={self._decisions[action]}" for action in ACTIONS
         )
         heading = "Decisions" if self._mode == "enforce" else "Would decide"
         return (

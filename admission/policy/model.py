@@ -9,6 +9,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     WithJsonSchema,
     model_validator,
@@ -111,6 +112,16 @@ class Scoring(Section):
     )
 
 
+class Latency(Section):
+    """How long prefill may hold up the requests that are decoding."""
+
+    max_token_gap: PositiveFloat | None = _key(
+        None,
+        "The target for the seconds between a decoding request's tokens.",
+        allowed="null or a number of seconds with no unit, such as 0.05",
+    )
+
+
 class Queue(Section):
     """What happens to a request that has to wait."""
 
@@ -118,6 +129,11 @@ class Queue(Section):
         None,
         "Seconds that a request may be deferred before it gets a 503. null waits.",
         allowed="null or a number of seconds with no unit, such as 30",
+    )
+    order: Literal["arrival", "fair"] = _key(
+        "arrival",
+        "fair makes callers take turns by tokens, within each priority.",
+        allowed="arrival or fair",
     )
 
 
@@ -141,5 +157,6 @@ class Policy(Section):
     )
     memory: Memory = Memory()
     scoring: Scoring = Scoring()
+    latency: Latency = Latency()
     queue: Queue = Queue()
     cache: Cache = Cache()

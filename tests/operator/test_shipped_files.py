@@ -8,7 +8,7 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry
 
-from admission.metrics.series import LABEL_VALUES, SPECS, Metrics
+from admission.metrics.series import SPECS, Metrics
 from admission.policy import Policy, flatten, load_policy
 from configs import generate_schema
 from dashboards import generate
@@ -75,8 +75,9 @@ def test_queries_name_only_real_metrics_and_label_values():
     exported = {series.partition("{")[0] for series in metrics.read()}
     text = "\n".join(queries())
     assert set(re.findall(r"admission_\w+", text)) <= exported
-    for label, value in re.findall(r'(\w+)!?="(\w+)"', text):
-        assert value in LABEL_VALUES[label]
+    for name, matchers in re.findall(r"admission_(\w+)_total{(.*?)}", text):
+        for label, value in re.findall(r'(\w+)!?="(\w+)"', matchers):
+            assert value in SPECS[name].labels[label]
 
 
 def test_every_metric_is_on_the_dashboard_and_in_the_docs():
