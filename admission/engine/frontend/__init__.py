@@ -9,18 +9,20 @@ from admission.engine.frontend import (
     offline,
     online,
     outputs,
+    recompute,
     token_text,
 )
 
 SEAMS = tuple(
     seam
-    for part in (inputs, logprobs, offline, online, outputs, token_text)
+    for part in (inputs, logprobs, offline, online, outputs, recompute, token_text)
     for seam in part.SEAMS
 )
 
 
 def install() -> None:
     seams.require(SEAMS)
+    recompute.install()
     inputs.install()
     outputs.install()
     offline.install()
@@ -30,7 +32,8 @@ def install() -> None:
 @functools.cache
 def _install_routes() -> None:
     # Not sooner: `LLM` has no need of vLLM's HTTP stack.
-    from admission.engine.frontend import routes
+    from admission.engine.frontend import routes, users
 
-    seams.require(routes.SEAMS)
+    seams.require(routes.SEAMS + users.SEAMS)
     routes.install()
+    users.install()

@@ -1,6 +1,7 @@
 """A call: the requests whose results are in host memory together."""
 
 import asyncio
+import secrets
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -34,9 +35,21 @@ class Call:
         self.body: Body | None = None
         # Hashes of the multimodal items that the engine has yet to see.
         self.media: list[str] = []
+        self.user: str | None = None
+        self._id = secrets.token_hex(16)
+        self._id_taken = False
         self._wait_over = asyncio.Event()
         self._entered = False
         self.booking = Booking(wake=self._wait_over.set)
+
+    def take_id(self) -> str:
+        self._id_taken = True
+        return self._id
+
+    def renew_id(self) -> None:
+        """A request made after others have left must not pass for their sibling."""
+        if self._id_taken:
+            self._id, self._id_taken = secrets.token_hex(16), False
 
     def add(self, params: SamplingParams, prompt_len: int) -> None:
         """Count one more request's results as part of this call."""

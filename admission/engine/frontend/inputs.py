@@ -8,7 +8,7 @@ from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
-from admission.engine.frontend import offline, parameters
+from admission.engine.frontend import offline, parameters, tagging
 from admission.engine.frontend.state import FrontEnd, front_ends
 from admission.engine.seams import wrap
 
@@ -23,10 +23,13 @@ def install() -> None:
     def _(
         original: Callable[..., EngineCoreRequest],
         processor: Any,
+        request_id: str,
+        prompt: Any,
+        params: Any,
         *args: Any,
         **kwargs: Any,
     ) -> EngineCoreRequest:
-        request = original(processor, *args, **kwargs)
+        request = original(processor, request_id, prompt, params, *args, **kwargs)
         front = front_ends.get(processor)
         if front is None or request.sampling_params is None:
             return request
@@ -37,6 +40,7 @@ def install() -> None:
                 [item.mm_hash or item.identifier for item in request.mm_features or ()]
             )
             raise
+        tagging.tag(request, params, front)
         return request
 
 

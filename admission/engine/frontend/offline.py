@@ -53,7 +53,7 @@ def install() -> None:
 
 def add_to_batch(front: FrontEnd, params: SamplingParams, prompt_len: int) -> None:
     """Count a request into the batch that `LLM` is adding, if there is one."""
-    if not _adding_batch.get() or not wants_logprobs(params):
+    if not _adding_batch.get():
         return
     call = current_call.get()
     if call is None:
@@ -62,6 +62,8 @@ def add_to_batch(front: FrontEnd, params: SamplingParams, prompt_len: int) -> No
         gate = HostGate(policy, headroom.free_host_bytes(), front.tally)
         call = Call(front, gate, http=False)
         current_call.set(call)
+    if not wants_logprobs(params):
+        return
     call.add(params, prompt_len)
     if error := call.charge():
         raise error.to_exception()

@@ -19,6 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from admission.engine.frontend import parameters
 from admission.engine.frontend.body import Body
 from admission.engine.frontend.calls import Call, current_call, wants_logprobs
+from admission.engine.frontend.recompute import scores_prompt
 from admission.engine.frontend.state import FrontEnd, attach, front_ends
 from admission.engine.seams import wrap
 
@@ -40,6 +41,7 @@ class Exchange:
     call: Call | None = None
     # A background response goes on after its HTTP request.
     over: bool = False
+    user: str | None = None
 
 
 current_exchange: ContextVar[Exchange | None] = ContextVar("exchange", default=None)
@@ -78,7 +80,8 @@ def install(install_http: Callable[[], None]) -> None:
             and params.output_kind == RequestOutputKind.DELTA
         ):
             _vet_stream(engine, front, params, decoder_input)
-        if not wants_logprobs(params):
+        gated = wants_logprobs(params) or scores_prompt(params)
+        if not gated and front.policy.queue.order != "fair":
             return outputs
 
         call = exchange.call if exchange else None
@@ -87,10 +90,11 @@ def install(install_http: Callable[[], None]) -> None:
             if front.vllm_config.scheduler_config.policy == "priority":
                 call.booking.priority = kwargs.get("priority", 0)
             if exchange is not None:
-                exchange.call = call
+                exchange.call, call.user = call, exchange.user
                 call.body = _body_for(exchange, params)
         if decoder_input.get("prompt_echo_mask") is not None:
             call.body = None
+        call.renew_id()
         call.add(params, _length(decoder_input))
         call.media += _media(decoder_input)
         return _once_admitted(call, outputs, close=exchange is None)
@@ -99,6 +103,8 @@ def install(install_http: Callable[[], None]) -> None:
 async def admit(call: Call) -> None:
     """Return once the call holds its bytes, or raise its refusal."""
     front = call.front
+    if not call.booking.needed_bytes:
+        return
     front.follow_policy()
     if call.charge() or call.waiting:
         front.forget_media(call.media)

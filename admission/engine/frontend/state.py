@@ -15,6 +15,7 @@ from admission.engine import stats
 from admission.engine.frontend.token_text import TokenText
 from admission.engine.settings import settings_of
 from admission.metrics.tally import Tally
+from admission.policy import Policy
 from admission.policy.source import PolicySource
 
 
@@ -42,6 +43,11 @@ class FrontEnd:
     @property
     def enforcing(self) -> bool:
         return self.mode == "enforce"
+
+    @property
+    def policy(self) -> Policy:
+        self.follow_policy()
+        return self.gate.policy
 
     def follow_policy(self) -> None:
         self.policy_source.poll(time.monotonic())
