@@ -39,25 +39,53 @@ def straddling_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
-@pytest.mark.parametrize("make", [byte_fallback_tokenizer, straddling_tokenizer])
+def unspelled_tokenizer():
+    """Byte-level, but its vocabulary does not show the bytes, like Mistral's."""
+    tokenizer = straddling_tokenizer()
+    tokenizer.convert_ids_to_tokens = lambda ids: [f"piece {i}" for i in ids]
+    return tokenizer
+
+
+def every_token_after(sequence, vocab_size):
+    others = np.tile(np.arange(vocab_size), (len(sequence), 1))
+    return np.column_stack([sequence, others])
+
+
+@pytest.mark.parametrize(
+    "make", [byte_fallback_tokenizer, straddling_tokenizer, unspelled_tokenizer]
+)
 def test_every_token_after_every_context_reads_as_in_vllm(make):
     tokenizer = make()
     rng = np.random.default_rng(0)
     text = np.array(tokenizer.encode(TEXT))
     # One more id than the tokenizer has, as a padded model may give: it reads "".
     # vLLM 0.35 itself fails on that one.
-    everything = np.arange(len(tokenizer) + (not IS_0_35))
-    broken = rng.choice([*text, everything[-1]], 60)
-    sequence = np.concatenate([text, broken])
-    ids = np.column_stack([sequence, np.tile(everything, (len(sequence), 1))])
+    vocab_size = len(tokenizer) + (not IS_0_35)
+    broken = rng.choice([*text, vocab_size - 1], 100)
+    interrupted = np.insert(text, np.arange(2, len(text), 3), vocab_size - 1)
+    sequence = np.concatenate([text, broken, interrupted])
+    ids = every_token_after(sequence, vocab_size)
+    width = ids.shape[1]
     stock = LogprobsProcessor(tokenizer, None, None, None, None, None)
     expected = stock._decode_rows(ids, [])
 
+    assert TokenText(tokenizer).texts(ids.ravel().tolist(), width) == expected
     token_text = TokenText(tokenizer)
-    assert token_text.rows(ids).ravel().tolist() == expected
     row_by_row = [
-        token_text.rows(ids[row : row + 1], sequence[:row][-4:].tolist())
+        token_text.texts(ids[row].tolist(), width, sequence[:row][-4:].tolist())
         for row in range(len(ids))
     ]
-    assert np.concatenate(row_by_row).ravel().tolist() == expected
-    assert "界" in "".join(expected[:: ids.shape[1]])
+    assert [text for row in row_by_row for text in row] == expected
+    assert "界" in "".join(expected[::width])
+
+
+@pytest.mark.parametrize("make", [byte_fallback_tokenizer, straddling_tokenizer])
+def test_new_text_in_known_tokens_needs_no_tokenizer(make):
+    tokenizer = make()
+    token_text = TokenText(tokenizer)
+    token_text.learn(list(range(len(tokenizer))))
+    ids = every_token_after(tokenizer.encode("渡口 🙂 ไทย"), len(tokenizer))
+
+    tokenizer.decode = None
+    texts = token_text.texts(ids.ravel().tolist(), ids.shape[1])
+    assert "".join(texts[:: ids.shape[1]]).strip() == "渡口 🙂 ไทย"

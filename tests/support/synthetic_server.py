@@ -39,6 +39,9 @@ class SyntheticCore:
         self.outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
         # Otherwise requests stay in `added` until `answer` is called.
         self.answers_at_once = True
+        # Says whether the server has yet to take the last step's outputs. While it
+        # does, the next step waits, so a stream gets an event for each token.
+        self.is_behind: Callable[[], bool] = lambda: False
 
     def answer(self, request: Any) -> None:
         params, prompt = request.sampling_params, list(request.prompt_token_ids)
@@ -74,6 +77,8 @@ class SyntheticCore:
         self.aborted += request_ids
 
     async def get_output_async(self) -> EngineCoreOutputs:
+        while self.is_behind():
+            await asyncio.sleep(0)
         return await self.outputs.get()
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
@@ -98,6 +103,12 @@ class SyntheticServer:
     app: Any
     engine: AsyncLLM
     core: SyntheticCore
+
+    def keep_pace(self) -> "SyntheticServer":
+        """Give the server one step's outputs at a time, as a real engine does."""
+        states = self.engine.output_processor.request_states
+        self.core.is_behind = lambda: any(s.queue.output for s in states.values())
+        return self
 
     async def call(
         self,

@@ -1,57 +1,98 @@
-"""A response that vLLM builds around small stand-ins, and the plugin fills in."""
+"""A response that vLLM builds around small stand-ins, and the plugin fills in.
 
-import functools
-import re
+A stand-in is one of vLLM's own response objects that holds a mark in place of
+logprobs. vLLM serialises it with the rest of the response. The middleware then
+finds each mark, and replaces the JSON object around it with the real text.
+"""
+
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from vllm.logprobs import Logprob
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from admission.engine.frontend import writer
+from admission.engine.frontend import spelling, writer
 from admission.engine.frontend.rows import Rows
+from admission.engine.frontend.segments import Segment, SegmentTree
 
-Write = Callable[[], Iterator[bytes]]
+# Is given the stand-in's JSON, and gives the text that replaces it.
+Write = Callable[[bytes], Iterable[bytes]]
 
-# Never sent, so no client's text can pass for a stand-in.
-_TAG = secrets.token_hex(16)
-# The two kinds as vLLM dumps them: a prompt's logprobs, and a completion's.
-_STAND_IN = re.compile(
-    rb'\[\{"0":\{"logprob":0\.0,"rank":null,"decoded_token":"TAG(\d+)"\}\}\]'
-    rb'|\{"text_offset":\[\],"token_logprobs":\[\],"tokens":\["TAG(\d+)"\],'
-    rb'"top_logprobs":\[\]\}'.replace(b"TAG", _TAG.encode())
-)
+# Routes that do nothing with logprobs but send them as JSON.
+WRITTEN_ROUTES = {
+    "/inference/v1/generate",
+    "/v1/chat/completions",
+    "/v1/chat/completions/batch",
+    "/v1/completions",
+    "/v1/responses",
+}
+
+# A mark is the tag and a serial number, all digits so that it can be an id or a
+# text. The tag is never sent, so no client's text can pass for a mark.
+_TAG = str(10**38 + secrets.randbelow(10**38))
+_TAG_BYTES = _TAG.encode()
+_SERIAL_DIGITS = 12
+# What surrounds the `Logprob` of a `PromptStandIn`.
+_PROMPT_OPENING, _PROMPT_CLOSING = b'[{"0":', b"}]"
 
 
 class Body:
-    def __init__(self) -> None:
-        self.writes: list[Write] = []
+    """The stand-ins of one HTTP response, or of one stream of events."""
 
-    def mark(self, write: Write) -> str:
-        """The text for a stand-in, which `fill` replaces with what `write` gives."""
-        self.writes.append(write)
-        return f"{_TAG}{len(self.writes) - 1}"
+    def __init__(self, streamed: bool = False) -> None:
+        self.streamed = streamed
+        self.encode = spelling.encode_event if streamed else spelling.encode_whole
+        self.writes: dict[int, Write] = {}
+        self._single_use: set[int] = set()
+        self._marks = 0
+        self._prompts = SegmentTree()
+
+    def mark(self, write: Write, repeats: bool = False) -> str:
+        """The mark for a stand-in. `repeats` says that several events may hold it."""
+        self._marks += 1
+        self.writes[self._marks] = write
+        if self.streamed and not repeats:
+            self._single_use.add(self._marks)
+        return f"{_TAG}{self._marks:0{_SERIAL_DIGITS}}"
+
+    def add_prompt(self, rows: Rows) -> Segment:
+        # A stream sends a prompt before it has the next, and keeps no text.
+        return Segment(rows) if self.streamed else self._prompts.add(rows)
 
     def fill(self, dumped: bytes) -> Iterator[bytes]:
-        position = 0
-        for found in _STAND_IN.finditer(dumped):
-            yield _checked(dumped[position : found.start()])
-            yield from self.writes[int(found[1] or found[2])]()
-            position = found.end()
-        yield _checked(dumped[position:])
+        """`dumped` in pieces, with each stand-in replaced."""
+        done = 0
+        while (tag := dumped.find(_TAG_BYTES, done)) >= 0:
+            digits = tag + len(_TAG)
+            serial = int(dumped[digits : digits + _SERIAL_DIGITS])
+            start, end = dumped.rindex(b"{", done, tag), dumped.index(b"}", tag) + 1
+            if dumped.endswith(_PROMPT_OPENING, done, start):
+                start, end = start - len(_PROMPT_OPENING), end + len(_PROMPT_CLOSING)
+            yield dumped[done:start]
+            yield from self.writes[serial](dumped[start:end])
+            if serial in self._single_use:
+                self._single_use.remove(serial)
+                del self.writes[serial]
+            done = end
+        yield dumped[done:]
+
+
+def body_for(route: str | None, params: SamplingParams) -> Body | None:
+    """A `Body` if the plugin can write the logprobs that this route sends."""
+    kind = params.output_kind
+    if route not in WRITTEN_ROUTES or kind == RequestOutputKind.CUMULATIVE:
+        return None
+    return Body(streamed=kind == RequestOutputKind.DELTA)
 
 
 class PromptStandIn(dict[int, Logprob]):
     """The one position that vLLM sees in place of a prompt's logprobs."""
 
     def __init__(self, body: Body, rows: Rows, unscored: int) -> None:
-        write = functools.partial(writer.prompt_logprobs, rows, unscored)
-        super().__init__({0: Logprob(0.0, None, body.mark(write))})
         self.body = body
-        self.rows = rows
+        self.last_segment = last = body.add_prompt(rows)
+        self.scored = len(rows)
         self.unscored = unscored
-
-
-def _checked(text: bytes) -> bytes:
-    if _TAG.encode() in text:
-        raise RuntimeError("vllm-admission: a response has an unknown layout")
-    return text
+        if not body.streamed:  # no stream has a `prompt_logprobs` field
+            mark = body.mark(lambda _: writer.prompt_logprobs(last, unscored))
+            self[0] = Logprob(0.0, None, mark)

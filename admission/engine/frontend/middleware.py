@@ -1,28 +1,28 @@
-"""ASGI middleware: a call lasts until its response has been sent."""
+"""ASGI middleware that fills in a response's stand-ins, and sends it in parts."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from admission.engine.frontend.body import Body
 from admission.engine.frontend.online import Exchange, current_exchange
 
 Pieces = deque[bytes | memoryview]
 
+# Other requests wait no longer than this while a large response is written.
 _TURN_SECONDS = 0.002
 # uvicorn buffers a whole message, but waits for the client before the next.
 _MESSAGE_BYTES = 2**20
 
 
 class CallMiddleware:
-    """Holds a call's bytes while it is answered, and fills in its stand-ins."""
-
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
-        # One piece of writing a turn of the event loop, however many responses.
+        # One turn of writing for each turn of the event loop, however many responses.
         self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,47 +32,59 @@ class CallMiddleware:
         exchange = Exchange(scope)
         held: list[Message] = []
 
-        async def send_or_hold(message: Message) -> None:
-            call = exchange.call
-            if call is None:
-                await send(message)
-            elif call.body is not None and call.body.writes:
-                held.append(message)
-                if message["type"] == "http.response.body" and not message.get(
-                    "more_body"
-                ):
-                    dumped = b"".join(part.get("body", b"") for part in held[1:])
-                    await self._send_written(held[0], call.body.fill(dumped), send)
-            elif len(message.get("body", b"")) > _MESSAGE_BYTES:
-                more_body = message.get("more_body", False)
-                await _send_body(deque([message["body"]]), send, more_body)
-            else:
-                await send(message)
+        # Not a coroutine itself, so a plain stream pays for one test an event.
+        def relay(message: Message) -> Awaitable[None]:
+            if exchange.call is None:
+                return send(message)
+            return self._send(message, exchange.call.body, held, send)
 
         entered = current_exchange.set(exchange)
         try:
-            await self.app(scope, receive, send_or_hold)
+            await self.app(scope, receive, relay)
         finally:
             current_exchange.reset(entered)
             exchange.over = True
             if exchange.call is not None:
                 exchange.call.close()
 
-    async def _send_written(
-        self, start: Message, writing: Iterator[bytes], send: Send
+    async def _send(
+        self, message: Message, body: Body | None, held: list[Message], send: Send
     ) -> None:
+        is_body = message["type"] == "http.response.body"
+        text, more_body = message.get("body", b""), message.get("more_body", False)
+        if body is None or not body.writes:
+            if len(text) > _MESSAGE_BYTES:
+                await _send_in_parts(deque([text]), send, more_body)
+            else:
+                await send(message)
+        elif not body.streamed:
+            # The headers have to wait, since they give the length.
+            held.append(message)
+            if is_body and not more_body:
+                start, *rest = held
+                dumped = b"".join(part.get("body", b"") for part in rest)
+                pieces = await self._write(body.fill(dumped))
+                length = sum(map(len, pieces))
+                MutableHeaders(scope=start)["content-length"] = str(length)
+                await send(start)
+                await _send_in_parts(pieces, send, more_body=False)
+        elif is_body:
+            await _send_in_parts(await self._write(body.fill(text)), send, more_body)
+        else:
+            await send(message)
+
+    async def _write(self, writing: Iterator[bytes]) -> Pieces:
         pieces: Pieces = deque()
-        while True:
+        # Most are done in their first turn, and need not queue behind the others.
+        unfinished = _write_for_a_turn(writing, pieces)
+        while unfinished:
             async with self._turn:
-                if not _write_for_a_while(writing, pieces):
-                    break
                 await asyncio.sleep(0)
-        MutableHeaders(scope=start)["content-length"] = str(sum(map(len, pieces)))
-        await send(start)
-        await _send_body(pieces, send, more_body=False)
+                unfinished = _write_for_a_turn(writing, pieces)
+        return pieces
 
 
-def _write_for_a_while(writing: Iterator[bytes], pieces: Pieces) -> bool:
+def _write_for_a_turn(writing: Iterator[bytes], pieces: Pieces) -> bool:
     """Move some pieces over, and say whether more may follow."""
     deadline = time.monotonic() + _TURN_SECONDS
     for piece in writing:
@@ -82,18 +94,20 @@ def _write_for_a_while(writing: Iterator[bytes], pieces: Pieces) -> bool:
     return False
 
 
-async def _send_body(pieces: Pieces, send: Send, more_body: bool) -> None:
-    """Send `pieces` in messages of about one size, letting go of each in turn."""
+async def _send_in_parts(pieces: Pieces, send: Send, more_body: bool) -> None:
     while pieces:
-        message = bytearray()
-        while pieces and len(message) < _MESSAGE_BYTES:
-            piece = memoryview(pieces.popleft())
-            message += piece[:_MESSAGE_BYTES]
-            if len(piece) > _MESSAGE_BYTES:
-                pieces.appendleft(piece[_MESSAGE_BYTES:])
+        part, room = [], _MESSAGE_BYTES
+        while pieces and room:
+            piece = pieces.popleft()
+            if len(piece) > room:
+                whole = memoryview(piece)
+                piece = whole[:room]
+                pieces.appendleft(whole[room:])
+            part.append(piece)
+            room -= len(piece)
         more = more_body or bool(pieces)
         await send(
-            {"type": "http.response.body", "body": bytes(message), "more_body": more}
+            {"type": "http.response.body", "body": b"".join(part), "more_body": more}
         )
         if pieces:
             await asyncio.sleep(0)

@@ -1,23 +1,19 @@
-"""Prompt logprobs as JSON, byte for byte what vLLM's response models would give.
+"""A prompt's logprobs and a completion's as JSON, byte for byte as vLLM sends them.
 
-Each writer yields the text in pieces, with a millisecond or so of work between.
+Each writer yields its text in pieces, with a millisecond or so of work between.
 """
 
 import itertools
-import operator
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from admission.engine.frontend.rows import Rows, grouped
-
-SLICE_ENTRIES = 4096
-_SLICE_DECODES = 256
-# What vLLM sends for -inf, which JSON lacks.
-_FLOOR = -9999.0
+from admission.engine.frontend import spelling
+from admission.engine.frontend.rows import Rows
+from admission.engine.frontend.segments import Segment
+from admission.engine.frontend.spelling import Encode
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -28,8 +24,15 @@ class Entry(msgspec.Struct, gc=False):
     decoded_token: str | None
 
 
-@dataclass
-class Columns:
+class CompletionForm(NamedTuple):
+    """What a request decides about the text of its `logprobs` field."""
+
+    top_limit: int | None
+    as_ids: bool
+    encode: Encode
+
+
+class _Columns(NamedTuple):
     """Some positions of a `CompletionLogProbs`, each list as its JSON elements."""
 
     token_logprobs: bytes
@@ -38,107 +41,97 @@ class Columns:
     token_lengths: list[int]
 
 
-class _Exponent(float):
-    """A float that Python prints with an exponent, which msgspec spells otherwise."""
-
-
-_encode = msgspec.json.Encoder(enc_hook=lambda x: msgspec.Raw(repr(x))).encode
-
-
-def can_write(rows: Rows) -> bool:
-    """NaN and +inf are left to vLLM, whose answer to them is an error."""
-    return bool(rows.logprobs.max() < np.inf)
-
-
-def prompt_logprobs(rows: Rows, unscored: int) -> Iterator[bytes]:
+def prompt_logprobs(last: Segment, unscored: int) -> Iterator[bytes]:
     """The `prompt_logprobs` field, after `unscored` (one or more) empty positions."""
-    yield b"[" + _elements([None] * unscored)
-    for part in rows.slices(SLICE_ENTRIES):
-        yield from _learn_tokens(part)
-        logprobs = np.where(part.logprobs == -np.inf, _FLOOR, part.logprobs)
-        yield b"," + _elements(part.dicts(Entry, _floats(logprobs)))
+    yield b"[" + _nulls(unscored)
+    for segment in last.path():
+        if Entry not in segment.written:
+            pieces = segment.written[Entry] = []
+            for rows in segment.rows.slices():
+                ids = rows.ids()
+                yield from spelling.learn_tokens(rows, ids)
+                pieces.append(b"," + _entries(rows, ids))
+                yield b""
+        yield from segment.written[Entry]
     yield b"]"
 
 
-def echo_logprobs(
-    head: Columns, rows: Rows, tail: Columns, top_limit: int | None, as_ids: bool
+def completion_logprobs(
+    unscored: list[str], segments: list[Segment], form: CompletionForm, offset: int
 ) -> Iterator[bytes]:
-    """A completion's `logprobs` field: unscored `head`, `rows`, generated `tail`."""
-    parts = [head]
-    for part in rows.slices(SLICE_ENTRIES):
-        yield from _learn_tokens(part)
-        parts.append(_columns(part, top_limit, as_ids))
-        yield b""
-    if tail.token_lengths:
-        parts.append(tail)
+    """A completion's `logprobs` field: the `unscored` tokens, then the segments' rows.
 
-    lengths = itertools.chain.from_iterable(part.token_lengths for part in parts)
-    offsets = list(itertools.accumulate(lengths, initial=0))[:-1]
-    yield b'{"text_offset":' + _encode(offsets)
-    for name in ("token_logprobs", "tokens", "top_logprobs"):
-        yield f',"{name}":['.encode() + getattr(head, name)
-        for later in parts[1:]:
-            yield b","
-            yield getattr(later, name)
-        yield b"]"
-    yield b"}"
+    `offset` is where the first token starts in the completion's text.
+    """
+    parts = []
+    if unscored:
+        nulls, tokens = _nulls(len(unscored)), form.encode(unscored)[1:-1]
+        parts.append(_Columns(nulls, tokens, nulls, list(map(len, unscored))))
+    for segment in segments:
+        if form not in segment.written:
+            columns = segment.written[form] = []
+            for rows in segment.rows.slices():
+                ids = rows.ids()
+                if not form.as_ids:
+                    yield from spelling.learn_tokens(rows, ids)
+                columns.append(_columns(rows, ids, form))
+                yield b""
+        parts += segment.written[form]
+
+    *texts, lengths = zip(*parts, strict=True)
+    offsets = list(itertools.accumulate(itertools.chain(*lengths), initial=offset))
+    offsets.pop()
+    yield b'{"text_offset":' + form.encode(offsets)
+    openings = b',"token_logprobs":[', b'],"tokens":[', b'],"top_logprobs":['
+    for opening, pieces in zip(openings, texts, strict=True):
+        for piece in pieces:
+            yield opening
+            yield piece
+            opening = b","
+    yield b"]}"
 
 
-def _columns(rows: Rows, top_limit: int | None, as_ids: bool) -> Columns:
-    ids = rows.token_ids
-    count, width = ids.shape
-    logprobs = np.maximum(rows.logprobs, _FLOOR)
-    # Where the prompt's token is in the top k, that entry stands for both.
-    again = ids[:, 1:] == ids[:, :1]
-    logprobs[again.any(axis=1), 0] = logprobs[:, 1:][again]
-    values = _floats(logprobs)
-    texts: list[Any] = (
-        [f"token_id:{id_}" for id_ in ids.ravel().tolist()] if as_ids else rows.texts()
-    )
+def token_lengths(rows: Rows, as_ids: bool) -> int:
+    """The characters in the rows' actual tokens, by which text offsets move on."""
+    actual = rows.narrowed(1)
+    ids = actual.ids()
+    return sum(map(len, spelling.placeholders(ids) if as_ids else actual.texts(ids)))
 
-    top = list(map(dict, grouped(zip(texts, values, strict=True), width, count)))
-    # That is right but for rows that are cut short, or in which two tokens have
-    # one text.
-    limit = top_limit or width
-    repeats = again[:, : limit - 1].any(axis=1)
-    sizes = np.fromiter(map(len, top), int, count)
-    for row in np.flatnonzero((sizes != width - repeats) | (limit < width)).tolist():
-        kept = slice(row * width, row * width + min(limit + int(repeats[row]), width))
-        top[row] = _best_by_text(texts[kept], values[kept])
 
-    tokens = texts[::width]
-    return Columns(
-        _elements(values[::width]),
-        _elements(tokens),
-        _elements(top),
+def _entries(rows: Rows, ids: list[int]) -> bytes:
+    # This field alone keeps finite values below the floor.
+    logprobs = np.where(rows.logprobs == -np.inf, spelling.FLOOR, rows.logprobs)
+    entries = map(Entry, spelling.floats(logprobs), rows.entry_ranks(), rows.texts(ids))
+    return spelling.encode_whole(rows.by_id(ids, entries))[1:-1]
+
+
+def _columns(rows: Rows, ids: list[int], form: CompletionForm) -> _Columns:
+    texts = spelling.placeholders(ids) if form.as_ids else rows.texts(ids)
+    logprobs, width = spelling.floored(rows), rows.width
+    tokens, token_logprobs = texts[::width], logprobs[::width]
+    top = rows.by_id(texts, logprobs)
+    # That is right where each token has a text of its own and none is cut off.
+    cut = form.top_limit is not None and form.top_limit < width
+    for row, start in enumerate(range(0, len(ids), width)):
+        row_ids = ids[start : start + width]
+        if not cut and len(top[row]) == len(set(row_ids)):
+            token_logprobs[row] = top[row][tokens[row]]
+            continue
+        # Where an id comes twice, its later entry counts.
+        places = dict(zip(row_ids, range(start, start + width), strict=True)).values()
+        token_logprobs[row] = logprobs[next(iter(places))]
+        best = top[row] = {}
+        for place in itertools.islice(places, form.top_limit):
+            text, logprob = texts[place], logprobs[place]
+            if text not in best or logprob > best[text]:
+                best[text] = logprob
+    return _Columns(
+        form.encode(token_logprobs)[1:-1],
+        form.encode(tokens)[1:-1],
+        form.encode(top)[1:-1],
         list(map(len, tokens)),
     )
 
 
-def _best_by_text(texts: list[str], values: list[float]) -> dict[str, float]:
-    """Each text in its first place with its highest value, the earlier on a tie."""
-    best = dict.fromkeys(texts, _FLOOR)
-    backwards = zip(reversed(texts), reversed(values), strict=True)
-    best.update(sorted(backwards, key=operator.itemgetter(1)))
-    return best
-
-
-def _learn_tokens(rows: Rows) -> Iterator[bytes]:
-    """Decode new tokens a few at a time: one row may hold the whole vocabulary."""
-    if rows.token_text is not None:
-        unseen = rows.token_text.unseen(rows.token_ids)
-        for start in range(0, len(unseen), _SLICE_DECODES):
-            rows.token_text.learn(unseen[start : start + _SLICE_DECODES])
-            yield b""
-
-
-def _floats(array: np.ndarray) -> list[float]:
-    values = array.ravel().tolist()
-    size = np.abs(array.ravel(), dtype=np.float64)
-    for index in np.flatnonzero((size < 1e-4) | (size >= 1e16)).tolist():
-        values[index] = _Exponent(values[index])
-    return values
-
-
-def _elements(values: Iterable[Any]) -> bytes:
-    return _encode(values)[1:-1]
+def _nulls(count: int) -> bytes:
+    return b"null," * (count - 1) + b"null"

@@ -1,0 +1,77 @@
+"""The prompts of one call as a prefix tree, so that shared rows are written once."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from admission.engine.frontend.rows import Rows
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    """Rows that follow those of `parent`, in every prompt that has them."""
+
+    rows: Rows
+    parent: "Segment | None" = None
+    # The rows' ids, logprobs and ranks, for comparing.
+    record: bytes = b""
+    # The rows' JSON, once written, by the form that it takes.
+    written: dict[Hashable, Any] = field(default_factory=dict)
+
+    def path(self) -> list["Segment"]:
+        """All of a prompt that ends with this segment, from its start."""
+        path = [self]
+        while parent := path[-1].parent:
+            path.append(parent)
+        return path[::-1]
+
+
+class SegmentTree:
+    """Rows are shared only if they and all rows before them are equal bit for bit.
+
+    Add every prompt before writing any, since adding one may split a segment.
+    """
+
+    def __init__(self) -> None:
+        # By parent and first row. Parents do not refer to their children, so
+        # there is no cycle to keep a response's text alive.
+        self._children: dict[tuple[Segment | None, bytes], Segment] = {}
+
+    def add(self, rows: Rows) -> Segment:
+        """The last segment of a prompt with these rows."""
+        columns = rows.token_ids, rows.logprobs, rows.ranks.reshape(-1, 1)
+        table = np.concatenate([column.view(np.uint8) for column in columns], axis=1)
+        record, row_bytes = table.tobytes(), table.shape[1]
+        parent, offset = None, 0
+        while True:
+            key = parent, record[offset : offset + row_bytes]
+            child = self._children.get(key)
+            if child is None:
+                rest = rows.part(offset // row_bytes)
+                child = self._children[key] = Segment(rest, parent, record[offset:])
+            elif not record.startswith(child.record, offset):
+                shared = _common_bytes(child.record, record[offset:]) // row_bytes
+                child = self._children[key] = self._split(child, shared, row_bytes)
+            parent, offset = child, offset + len(child.record)
+            if offset == len(record):
+                return child
+
+    def _split(self, segment: Segment, rows: int, row_bytes: int) -> Segment:
+        """Move the first `rows` rows of `segment` to a new parent, and return that."""
+        cut = rows * row_bytes
+        upper = Segment(
+            segment.rows.part(0, rows), segment.parent, segment.record[:cut]
+        )
+        segment.rows, segment.record = segment.rows.part(rows), segment.record[cut:]
+        segment.parent = upper
+        self._children[upper, segment.record[:row_bytes]] = segment
+        return upper
+
+
+def _common_bytes(one: bytes, other: bytes) -> int:
+    size = min(len(one), len(other))
+    differ = np.frombuffer(one, np.uint8, size) != np.frombuffer(other, np.uint8, size)
+    first = int(differ.argmax())
+    return first if differ[first] else size
