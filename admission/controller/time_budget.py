@@ -1,0 +1,162 @@
+"""How much prefill a step may take while requests are decoding."""
+
+import logging
+from bisect import bisect_left
+from functools import reduce
+from typing import NamedTuple
+
+from admission.cost.step_time import StepTimes
+from admission.cost.work import Work, prefill_work
+
+logger = logging.getLogger("vllm.admission")
+
+# Prefill goes on under a target that cannot be met: a step may always take this
+# many tokens, and as many more as make it only this much longer.
+FLOOR_TOKENS = 16
+FLOOR_SLACK = 1.1
+# A target counts as out of reach once this many steps in a row have missed it.
+MAX_MISSES = 32
+# Steps that only decode are all alike, and would crowd the others out of the model.
+DECODE_SAMPLE_INTERVAL = 16
+
+
+class Chunk(NamedTuple):
+    """The prefill tokens that a request wants in one step."""
+
+    position: int
+    num_tokens: int
+    # The prompt's rows that are to be scored, in this chunk or not.
+    rows: range = range(0)
+    top_k: int = 0
+
+    def work(self, num_tokens: int) -> Work:
+        return prefill_work(self.position, num_tokens, self.rows, self.top_k)
+
+
+class Allowance:
+    """Grants one step's time to prefill chunks, first come first served."""
+
+    def __init__(self, times: StepTimes, decodes: Work, target_seconds: float) -> None:
+        times.refresh(target_seconds)
+        # Whether a chunk has been cut short, so that none after it will fit.
+        self.is_spent = False
+        self._times = times
+        self._work = decodes
+        self._seconds = target_seconds / times.margin
+        # The latest request, and the step's work before its grant.
+        self._latest: tuple[str, Work] | None = None
+
+    def grant(self, req_id: str, chunk: Chunk, min_tokens: int = 1) -> int:
+        """The tokens that the chunk may have; 0 if it must wait for a later step.
+
+        The latest request may ask again, which replaces its grant. `min_tokens` is
+        the smallest chunk that the model can take.
+        """
+        self.release(req_id)
+        if self.is_spent:
+            return 0
+        times, before, wanted = self._times, self._work, chunk.num_tokens
+        assured = 0
+        if not before.prefill_tokens:
+            assured = min(wanted, max(min_tokens, FLOOR_TOKENS))
+            floor = before.plus(chunk.work(min(wanted, FLOOR_TOKENS)))
+            self._seconds = max(self._seconds, FLOOR_SLACK * times.seconds(floor))
+
+        def is_too_much(num_tokens: int) -> bool:
+            work = before.plus(chunk.work(num_tokens))
+            return not times.knows(work) or times.seconds(work) > self._seconds
+
+        granted = wanted
+        if is_too_much(wanted):
+            self.is_spent = True
+            fitting = bisect_left(range(1, wanted), True, key=is_too_much)
+            granted = max(assured, fitting if fitting >= min_tokens else 0)
+        self._latest = req_id, before
+        if granted:
+            self._work = before.plus(chunk.work(granted))
+        return granted
+
+    def release(self, req_id: str) -> None:
+        """Take back the latest grant, if it was this request's."""
+        if self._latest and self._latest[0] == req_id:
+            self._work, self._latest, self.is_spent = self._latest[1], None, False
+
+
+class TimeBudget:
+    """Keeps the gap between decoding requests' tokens under a target.
+
+    A step is `allowance` if it has prefill to limit, then `launch`, then `finish`.
+    Only steps that run while some request is decoding are limited or timed.
+    """
+
+    def __init__(
+        self, target_seconds: float, enforcing: bool = True, steps_per_token: int = 1
+    ) -> None:
+        self.target_seconds = target_seconds
+        self._enforcing = enforcing
+        # A token passes through each stage of a pipeline, which takes a step each.
+        self._steps_per_token = steps_per_token
+        self._times = StepTimes()
+        self._in_flight: dict[int, Work] = {}
+        self._finished_at: float | None = None
+        self._last_chunk = Chunk(0, 0)
+        self._decode_steps = self._misses = 0
+        self._warned_of_target: float | None = None
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        return self._misses >= MAX_MISSES
+
+    def allowance(self, decodes: Work) -> Allowance:
+        return Allowance(self._times, decodes, self._step_seconds)
+
+    def token_limit(self, decodes: Work, most_tokens: int) -> int:
+        """What a step would now allow a long prompt like the last one."""
+        position, _, rows, top_k = self._last_chunk
+        rows = range(position + most_tokens if position in rows else 0)
+        chunk = Chunk(position, most_tokens, rows, top_k)
+        return self.allowance(decodes).grant("", chunk)
+
+    def launch(self, step_id: int, decodes: Work, chunks: list[Chunk]) -> None:
+        works = (chunk.work(chunk.num_tokens) for chunk in chunks)
+        self._in_flight[step_id] = reduce(Work.plus, works, decodes)
+        if chunks:
+            self._last_chunk = chunks[-1]
+
+    def finish(self, step_id: int, now: float) -> None:
+        """A step's output has arrived, whether or not it was launched here."""
+        if (returned := self._in_flight.pop(step_id, None)) is None:
+            self._finished_at = None
+            return
+        since, self._finished_at = self._finished_at, now
+        if since is None or now <= since:
+            return
+        launched = next(reversed(self._in_flight.values()), returned)
+        only_decodes = not (returned.prefill_tokens or launched.prefill_tokens)
+        self._decode_steps += only_decodes
+        if not only_decodes or self._decode_steps % DECODE_SAMPLE_INTERVAL == 1:
+            self._times.observe(returned, launched, now - since)
+
+        if now - since <= self._step_seconds:
+            self._misses = 0
+        elif self._enforcing or only_decodes:  # unlimited prefill proves nothing
+            self._count_miss(now - since)
+
+    def note_nobody_decoding(self) -> None:
+        self._misses = 0
+
+    @property
+    def _step_seconds(self) -> float:
+        return self.target_seconds / self._steps_per_token
+
+    def _count_miss(self, seconds: float) -> None:
+        self._misses += 1
+        if self.is_out_of_reach and self._warned_of_target != self.target_seconds:
+            self._warned_of_target = self.target_seconds
+            logger.warning(
+                "vllm-admission: latency.max_token_gap is %g s, but tokens come %.3g s "
+                "apart with the least prefill that keeps prompts moving; raise it, or "
+                "lower --max-num-seqs",
+                self.target_seconds,
+                seconds * self._steps_per_token,
+            )
