@@ -7,10 +7,6 @@ from typing import Any
 
 from admission.policy import load_policy
 from admission.policy.model import Section
-from admission.policy.sizes import format_size, parse_size
-
-_SIZE_KEYS = {"budget", "host_budget", "size"}
-_AUTO_KEYS = {"budget", "host_budget", "max_chunk_rows"}
 
 
 def add_parser(subparsers: Any) -> None:
@@ -31,14 +27,4 @@ def _lines(section: Section, indent: str = "") -> Iterator[str]:
             yield f"{name}:"
             yield from _lines(value, indent + "  ")
         else:
-            yield f"{indent}{name}: {_spell(name, value)}"
-
-
-def _spell(name: str, value: Any) -> str:
-    """A value in a form that reads back as the same value."""
-    if value is None:
-        return "auto" if name in _AUTO_KEYS else "null"
-    if name not in _SIZE_KEYS:
-        return str(value)
-    size = format_size(value)
-    return size if parse_size(size) == value else f"{value}  # {size}"
+            yield f"{indent}{name}: {section.spelt(name)}"

@@ -1,4 +1,4 @@
-"""The two numbers of a model's config.json that scoring depends on."""
+"""The numbers in a model's config.json that a plan depends on."""
 
 import json
 from collections.abc import Iterator
@@ -18,6 +18,14 @@ _TEXT_SECTIONS = (
 _SPELLINGS = {
     "vocab_size": ("vocab_size", "padded_vocab_size"),
     "hidden_size": ("hidden_size", "n_embd", "d_model", "dim"),
+    "num_attention_heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "max_model_len": (
+        "model_max_length",
+        "max_position_embeddings",
+        "n_positions",
+        "max_seq_len",
+        "seq_length",
+    ),
 }
 
 
@@ -42,13 +50,19 @@ def read_config(model: str) -> dict[str, Any]:
 
 
 def size_in(config: dict[str, Any], name: str) -> int:
+    if (size := find_size(config, name)) is None:
+        flag = name.replace("_", "-")
+        raise CommandError(f"the model's config gives no {name}; pass --{flag}")
+    return size
+
+
+def find_size(config: dict[str, Any], name: str) -> int | None:
     """The text model's value, where the config nests one inside a larger model."""
     for section in _text_sections(config):
         for key in _SPELLINGS[name]:
             if type(value := section.get(key)) is int and value > 0:
                 return value
-    flag = name.replace("_", "-")
-    raise CommandError(f"the model's config gives no {name}; pass --{flag}")
+    return None
 
 
 def _text_sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

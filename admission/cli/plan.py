@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from admission.cli.errors import CommandError
-from admission.cli.model_config import read_config, size_in
+from admission.cli.model_config import find_size, read_config, size_in
 from admission.controller.budget import RESERVE_BYTES, Budget
 from admission.controller.claims import Claim, Demand, Ticket
 from admission.controller.controller import Controller
+from admission.controller.least import sampled_row_bytes
 from admission.cost.host import host_bytes
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
@@ -21,6 +22,7 @@ from admission.policy.sizes import format_size, parse_size
 
 _ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _MAX_COUNT = 2**31 - 1  # vLLM counts tokens in 32 bits
+_DEFAULT_TOKENS = 8192
 _ASYNC_STEPS_IN_FLIGHT = 2
 
 
@@ -29,7 +31,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("plan", help=summary, description=summary)
     add = parser.add_argument
     add("model", help="a name on the Hugging Face Hub, a folder or a config.json")
-    add("--tokens", type=_count, default=8192, help="in the prompt (default: 8192)")
+    add("--tokens", type=_count, help="in the prompt (default: 8192, or the window)")
     add(
         "-k", "--k", "--top-k", type=int, default=1, help="prompt_logprobs (default: 1)"
     )
@@ -41,19 +43,41 @@ def add_parser(subparsers: Any) -> None:
     add("--policy", type=Path, help="a policy file (default: every key's default)")
     add("--vocab-size", type=_count, help="if the config leaves it out")
     add("--hidden-size", type=_count, help="if the config leaves it out")
+    add("--max-model-len", type=_count, help="if the window is not the config's")
     add("--json", action="store_true", help="print the figures as JSON")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    policy = load_policy(args.policy) if args.policy else Policy()
-    figures = _figures(args, _shapes(args), policy)
+    config = read_config(args.model)
+    window = args.max_model_len or find_size(config, "max_model_len") or _MAX_COUNT
+    args.tokens = args.tokens or min(_DEFAULT_TOKENS, window)
+    _check_that_vllm_would_run(args, config, window)
+    shapes = _shapes(args, config)
+    row_bytes = sampled_row_bytes(shapes)
+    policy = load_policy(args.policy, row_bytes) if args.policy else Policy()
+    figures = _figures(args, shapes, policy)
     print(json.dumps(figures, indent=2) if args.json else _report(figures))
     return 0
 
 
-def _shapes(args: argparse.Namespace) -> Shapes:
-    config = read_config(args.model)
+def _check_that_vllm_would_run(
+    args: argparse.Namespace, config: dict[str, Any], window: int
+) -> None:
+    if args.tokens > window:
+        raise CommandError(
+            f"a prompt of {args.tokens:,} tokens is longer than the model's window of "
+            f"{window:,}; pass --max-model-len if your engine extends the window"
+        )
+    ranks, heads = args.tensor_parallel_size, find_size(config, "num_attention_heads")
+    if heads and heads % ranks:
+        raise CommandError(
+            f"{ranks} tensor-parallel ranks do not divide the model's {heads} "
+            "attention heads, so vLLM would not start"
+        )
+
+
+def _shapes(args: argparse.Namespace, config: dict[str, Any]) -> Shapes:
     vocab_size = args.vocab_size or size_in(config, "vocab_size")
     hidden_size = args.hidden_size or size_in(config, "hidden_size")
     common = _ITEMSIZES[args.dtype], args.tensor_parallel_size, args.device

@@ -10,18 +10,20 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from admission.policy.model import Policy, Section
-from admission.policy.parser import Key, YamlError, read_yaml
+from admission.policy.parser import Document, Key, YamlError
 from admission.policy.sizes import format_size
 
-MAX_FILE_BYTES = 2**20
+# An engine parses between two steps, so the largest file must still be quick.
+MAX_FILE_BYTES = 16 << 10
+MAX_MESSAGE_LENGTH = 300
 
 
 class PolicyError(ValueError):
     """A policy cannot be used. The message is one line."""
 
 
-def load_policy(path: str | Path) -> Policy:
-    return parse_policy(read_policy_file(Path(path)), origin=str(path))
+def load_policy(path: str | Path, row_bytes: int = 0) -> Policy:
+    return parse_policy(read_policy_file(Path(path)), str(path), row_bytes)
 
 
 def read_policy_file(path: Path) -> bytes:
@@ -38,34 +40,31 @@ def read_policy_file(path: Path) -> bytes:
     return content
 
 
-def parse_policy(content: bytes, origin: str) -> Policy:
+def parse_policy(content: bytes, origin: str, row_bytes: int = 0) -> Policy:
+    """`row_bytes` is what sampling one token takes, if the model is known."""
     try:
-        document, lines = read_yaml(content)
+        document = Document(content)
+        return Policy.model_validate(document.value, context={"row_bytes": row_bytes})
     except YamlError as error:
-        raise PolicyError(f"{_place(origin, error.line)}: {error}") from None
-    try:
-        return Policy.model_validate(document)
+        line, problem = error.line, str(error)
     except ValidationError as error:
-        fault = min(error.errors(), key=lambda fault: lines.get(_key(fault), 0))
-        place = _place(origin, lines.get(_key(fault)))
-        raise PolicyError(f"{place}: {_explain(fault)}") from None
+        fault = error.errors()[0]
+        line, problem = document.line_of(_key(fault)), _explain(fault)
+    place = origin if line is None else f"{origin}, line {line}"
+    raise PolicyError(f"{place}: {problem[:MAX_MESSAGE_LENGTH]}")
 
 
-def flatten(policy: Policy) -> dict[str, Any]:
-    """The policy's values by dotted key, such as "memory.budget"."""
-    return {".".join(key): value for key, value in _leaves(policy)}
+def flatten(policy: Policy) -> dict[str, str]:
+    """The policy's values as a file spells them, by keys such as "memory.budget"."""
+    return {".".join(key): text for key, text in _leaves(policy)}
 
 
-def _leaves(section: Section, path: Key = ()) -> Iterator[tuple[Key, Any]]:
+def _leaves(section: Section, path: Key = ()) -> Iterator[tuple[Key, str]]:
     for name, value in section:
         if isinstance(value, Section):
             yield from _leaves(value, (*path, name))
         else:
-            yield (*path, name), value
-
-
-def _place(origin: str, line: int | None) -> str:
-    return origin if line is None else f"{origin}, line {line}"
+            yield (*path, name), section.spelt(name)
 
 
 def _key(fault: ErrorDetails) -> Key:
@@ -87,9 +86,13 @@ def _explain(fault: ErrorDetails) -> str:
                 return f"{unknown}; {key[-1]} belongs {home}"
         return f"{unknown}; expected one of {_names_in(key[:-1])}"
     found = _describe(fault["input"])
+    if fault["type"] == "slip":
+        return f"{name} is {found}; {fault['msg']}"
     if fault["type"] == "model_type":
         subject = name or "the policy"
         return f"{subject} is {found}; expected 'key: value' lines for {_names_in(key)}"
+    if not key or (len(key) == 1 and key != ("mode",)):
+        return f"the key {found} is not valid text"
     field = _model_at(key[:-1]).model_fields[key[-1]]
     return f"{name} is {found}; {field.json_schema_extra['errorMessage']}"
 

@@ -9,17 +9,36 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     WithJsonSchema,
+    field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
-from admission.policy.sizes import SIZE_PATTERN, parse_size
+from admission.policy.sizes import SIZE_PATTERN, exact_size, format_size, parse_size
+
+# A size with no unit counts bytes. One this small was meant as MiB or GiB.
+MIN_BARE_BYTES = 200_000
+# No model samples a token in less. An engine knows its own, higher figure.
+MIN_BUDGET_BYTES = 8 << 10
+MAX_ROWS = 2**31 - 1
+
+
+def _slip(advice: str) -> PydanticCustomError:
+    """A value of the right form that cannot be what was meant."""
+    return PydanticCustomError("slip", "{advice}", {"advice": advice})
 
 
 def _size(value: Any) -> int:
-    return parse_size(str(value))
+    if not isinstance(value, str | int):
+        raise ValueError("a size is a number and a unit")
+    size = parse_size(text := str(value).strip())
+    if text[-1].isdigit() and 0 < size < MIN_BARE_BYTES:
+        unit = "GiB" if size < 64 else "MiB"
+        raise _slip(f"a size with no unit counts bytes: did you mean {size}{unit}?")
+    return size
 
 
 def _auto(value: Any) -> Any:
@@ -33,19 +52,25 @@ def _any_of(*schemas: dict[str, Any]) -> WithJsonSchema:
 _AUTO = {"enum": ["auto", None]}
 _SIZE_TEXT = {"type": "string", "pattern": SIZE_PATTERN}
 _POSITIVE = {"type": "integer", "minimum": 1}
+_BYTES = {"type": "integer", "minimum": MIN_BARE_BYTES}
 
+# The marks "size" and "auto" say how `spelt` writes a value.
 Size = Annotated[
     NonNegativeInt,
     BeforeValidator(_size),
-    _any_of(_SIZE_TEXT, {"type": "integer", "minimum": 0}),
+    _any_of(_SIZE_TEXT, _BYTES, {"const": 0}),
+    "size",
 ]
 SizeOrAuto = Annotated[
     Annotated[PositiveInt, BeforeValidator(_size)] | None,
     BeforeValidator(_auto),
-    _any_of(_AUTO, _SIZE_TEXT, _POSITIVE),
+    _any_of(_AUTO, _SIZE_TEXT, _BYTES),
+    "size",
+    "auto",
 ]
+Rows = Annotated[PositiveInt, Field(le=MAX_ROWS)]
 RowsOrAuto = Annotated[
-    PositiveInt | None, BeforeValidator(_auto), _any_of(_AUTO, _POSITIVE)
+    Rows | None, BeforeValidator(_auto), _any_of(_AUTO, _POSITIVE), "auto"
 ]
 
 
@@ -62,6 +87,13 @@ class Section(BaseModel):
     @classmethod
     def _empty_means_defaults(cls, value: Any) -> Any:
         return {} if value is None else value
+
+    def spelt(self, name: str) -> str:
+        """A key's value as a policy file would give it."""
+        value, marks = getattr(self, name), type(self).model_fields[name].metadata
+        if value is None:
+            return "auto" if "auto" in marks else "null"
+        return exact_size(value) if "size" in marks else str(value).lower()
 
 
 class Memory(Section):
@@ -82,9 +114,20 @@ class Memory(Section):
     host_budget: SizeOrAuto = _key(
         None,
         "Results in flight in the API servers. "
-        "auto is a quarter of the host memory that is free at start.",
+        "auto is a quarter of the free host memory.",
         allowed="auto or a size above zero, such as 4GiB or 0.5GB",
     )
+
+    @field_validator("budget")
+    @classmethod
+    def _fits_one_row(cls, budget: int | None, info: ValidationInfo) -> int | None:
+        needed = max(MIN_BUDGET_BYTES, (info.context or {}).get("row_bytes", 0))
+        if budget is not None and budget < needed:
+            raise _slip(
+                f"sampling one token takes at least {format_size(needed)}, so every "
+                "request would be refused: check the unit, as in 512MiB"
+            )
+        return budget
 
 
 class Scoring(Section):
@@ -100,9 +143,9 @@ class Scoring(Section):
         "Rows scored at once. auto is the smallest chunk that runs at full speed.",
         allowed="auto or a whole number above zero",
     )
-    max_rows_per_step: PositiveInt | None = _key(
+    max_rows_per_step: Rows | None = _key(
         None,
-        "Rows scored in one step. Set it to keep steps short for decoding neighbours.",
+        "A cap on the rows scored in one step.",
         allowed="null or a whole number above zero",
     )
     apply_temperature: bool = _key(
@@ -115,10 +158,12 @@ class Scoring(Section):
 class Latency(Section):
     """How long prefill may hold up the requests that are decoding."""
 
-    max_token_gap: PositiveFloat | None = _key(
+    max_token_gap: float | None = _key(
         None,
         "The target for the seconds between a decoding request's tokens.",
-        allowed="null or a number of seconds with no unit, such as 0.05",
+        allowed="null or seconds from 0.001 to under 10, such as 0.05 for 50 ms",
+        ge=0.001,
+        lt=10,
     )
 
 

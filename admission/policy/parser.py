@@ -1,5 +1,6 @@
-"""A policy's YAML as nested dicts of text, with the line of every key."""
+"""A policy's YAML as nested dicts of text, and the line on which a key stands."""
 
+import re
 from typing import Any
 
 import yaml
@@ -7,7 +8,6 @@ import yaml
 Key = tuple[str, ...]
 
 _NULL = "tag:yaml.org,2002:null"
-_MAX_DEPTH = 2
 
 
 class YamlError(ValueError):
@@ -16,48 +16,58 @@ class YamlError(ValueError):
         self.line = line
 
 
-def read_yaml(content: bytes) -> tuple[Any, dict[Key, int]]:
-    """The document, and the line on which each key stands.
+class _Loader(yaml.BaseLoader):
+    """Leaves every scalar but null as text, for the policy's fields to read.
 
-    Scalars other than null stay text for the policy's fields to read, since
-    YAML's own typing takes 0512 for octal and `no` for false.
+    YAML's own typing would take 0512 for octal and `no` for false.
     """
-    try:
-        loader = yaml.SafeLoader(content)
-        # Text that was pasted from a web page has these for spaces.
-        loader.buffer = loader.buffer.replace("\N{NO-BREAK SPACE}", " ")
-        root = loader.get_single_node()
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error) from None
-    except yaml.reader.ReaderError as error:
-        raise YamlError(f"not UTF-8 text at position {error.position}") from None
-    except RecursionError:
-        raise YamlError("nested too deeply") from None
-    lines: dict[Key, int] = {}
-    return (None if root is None else _value(root, (), lines)), lines
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        lines: dict[str, int] = {}
+        for name, _ in node.value:
+            line = name.start_mark.line + 1
+            if not isinstance(name, yaml.ScalarNode) or name.tag == _NULL:
+                raise YamlError("a key must be a plain name", line)
+            if name.value in lines:
+                first = lines[name.value]
+                raise YamlError(f"{name.value!r} is already set on line {first}", line)
+            lines[name.value] = line
+        return super().construct_mapping(node, deep)
 
 
-def _value(node: yaml.Node, path: Key, lines: dict[Key, int]) -> Any:
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.tag == _NULL else node.value
-    # No field takes a list or a deeper mapping, so a placeholder fails as well
-    # as the real thing, and aliases cannot expand without bound.
-    if isinstance(node, yaml.SequenceNode):
-        return [...]
-    if len(path) == _MAX_DEPTH:
-        return {...: ...}
-    mapping = {}
-    for name_node, value_node in node.value:
-        line = name_node.start_mark.line + 1
-        if not isinstance(name_node, yaml.ScalarNode):
-            raise YamlError("a key must be a plain name", line)
-        key = (*path, name_node.value)
-        if key in lines:
-            name = ".".join(key)
-            raise YamlError(f"{name!r} is already set on line {lines[key]}", line)
-        lines[key] = line
-        mapping[name_node.value] = _value(value_node, key, lines)
-    return mapping
+_Loader.add_implicit_resolver(_NULL, re.compile(r"(~|null|Null|NULL|)$"), None)
+_Loader.add_constructor(_NULL, lambda loader, node: None)
+
+
+class Document:
+    def __init__(self, content: bytes) -> None:
+        try:
+            loader = _Loader(content)
+            # Text that was pasted from a web page has these for spaces.
+            loader.buffer = loader.buffer.replace("\N{NO-BREAK SPACE}", " ")
+            self._root = loader.get_single_node()
+            self.value = self._root and loader.construct_document(self._root)
+        except yaml.MarkedYAMLError as error:
+            raise _syntax_error(error) from None
+        except yaml.reader.ReaderError as error:
+            raise YamlError(f"not UTF-8 text at position {error.position}") from None
+        except RecursionError:
+            raise YamlError("nested too deeply") from None
+        except YamlError:
+            raise
+        except Exception as error:
+            # PyYAML lets Python's own errors out, as for the escape \U00110000.
+            raise YamlError(f"not valid YAML: {error}", loader.line + 1) from None
+
+    def line_of(self, key: Key) -> int | None:
+        """The line of the key, or of as much of it as the document has."""
+        node, line = self._root, None
+        for part in key:
+            for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
+                if name.value == part:
+                    node, line = value, name.start_mark.line + 1
+                    break
+        return line
 
 
 def _syntax_error(error: yaml.MarkedYAMLError) -> YamlError:

@@ -12,7 +12,7 @@ def test_prints_a_policy_that_reads_back_the_same(tmp_path, capsys):
     given.write_text("memory:\n  budget: 0.5GB\nqueue:\n  max_wait: 30\n")
     assert main(["check", str(given)]) == 0
     output = capsys.readouterr().out
-    assert "  budget: 500000000  # 476.8 MiB\n" in output
+    assert "  budget: 500000000 B\n" in output
     assert "  host_budget: auto\n" in output
     assert "  size: 256 MiB\n" in output
     printed.write_text(output)

@@ -64,6 +64,17 @@ def test_configs_of_every_layout(plan, config):
     assert plan(config) == plan(LLAMA)
 
 
+def test_a_prompt_may_fill_the_window_and_does_by_default(plan):
+    config = LLAMA | {"max_position_embeddings": 2048, "num_attention_heads": 32}
+    assert plan(config, "-tp", 8)["tokens"] == 2048
+    assert plan(config, "--tokens=4096", "--max-model-len=4096")["tokens"] == 4096
+
+
+def test_a_policy_is_checked_against_the_model(plan, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text("memory: {budget: 512KiB}")
+    assert "sampling one token takes at least" in plan(LLAMA, "--policy", policy)
+
+
 def test_a_hub_name(plan):
     assert plan("openai-community/gpt2")["vocab_size"] == 50_257
 
@@ -77,6 +88,8 @@ def test_a_hub_name(plan):
         ("./no/such/folder", (), "is no file or folder"),
         (LLAMA, ("--k", 200_000), "expected 0 to 128256"),
         (LLAMA, ("--tokens", "-5"), "is not a number"),
+        (LLAMA | {"n_positions": 1024}, ("--tokens", 1025), "window of 1,024"),
+        (LLAMA | {"num_attention_heads": 32}, ("-tp", 3), "the model's 32 attention"),
         (LLAMA, ("--headroom", "lots"), "is not a size"),
         (LLAMA, ("--policy", "missing.yaml"), "cannot be read"),
     ],

@@ -2,6 +2,7 @@ import itertools
 import logging
 import os
 import pickle
+import time
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ def looks(source, count=3):
 
 
 def budget(size):
-    return f"memory:\n  budget: {size}\n"
+    return f"memory:\n  budget: {size}MiB\n"
 
 
 @pytest.fixture
@@ -56,8 +57,19 @@ def test_an_edit_applies_at_the_second_look(path, log):
     path.write_text(budget(200))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert looks(source) == [None, "ok", None]
-    assert source.policy.memory.budget == 200
-    assert log.messages == [f"vllm-admission: reloaded {path}; changed: memory.budget"]
+    assert source.policy.memory.budget == 200 << 20
+    assert log.messages == [
+        f"vllm-admission: reloaded {path}; "
+        "changed: memory.budget from 100 MiB to 200 MiB"
+    ]
+
+
+def test_an_old_edit_applies_at_the_first_look(path, monkeypatch):
+    source = PolicySource(path)
+    path.write_text(budget(200))
+    later = time.time() + 3
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert looks(source) == ["ok", None, None]
 
 
 def test_looks_are_a_second_apart(path):
@@ -73,9 +85,9 @@ def test_a_half_written_file_is_never_taken(path, written):
     assert looks(source, 1) == [None]
     path.write_text(budget(200))
     assert looks(source, 1) == [None]
-    assert source.policy.memory.budget == 100
+    assert source.policy.memory.budget == 100 << 20
     assert looks(source, 1) == ["ok"]
-    assert source.policy.memory.budget == 200
+    assert source.policy.memory.budget == 200 << 20
 
 
 def test_an_editor_renames_over_the_file(path):
@@ -85,7 +97,7 @@ def test_an_editor_renames_over_the_file(path):
     path.with_suffix(".new").write_text(budget(200))
     path.with_suffix(".new").rename(path)
     assert looks(source) == [None, "ok", None]
-    assert source.policy.memory.budget == 200
+    assert source.policy.memory.budget == 200 << 20
 
 
 def test_kubernetes_swaps_a_config_map(tmp_path):
@@ -100,7 +112,7 @@ def test_kubernetes_swaps_a_config_map(tmp_path):
     source = PolicySource(tmp_path / "policy.yaml")
     publish("..second", 200)
     assert looks(source) == [None, "ok", None]
-    assert source.policy.memory.budget == 200
+    assert source.policy.memory.budget == 200 << 20
 
 
 def test_each_broken_edit_is_reported_once_and_changes_nothing(path, log):
@@ -109,9 +121,9 @@ def test_each_broken_edit_is_reported_once_and_changes_nothing(path, log):
     assert looks(source, 5) == [None, "error", None, None, None]
     path.unlink()
     assert looks(source, 5) == [None, "error", None, None, None]
-    assert source.policy.memory.budget == 100
+    assert source.policy.memory.budget == 100 << 20
     bad_value, missing = log.messages
-    assert "line 2: memory.budget is '-1'" in bad_value
+    assert "line 2: memory.budget is '-1MiB'" in bad_value
     assert "No such file" in missing
 
     path.write_text(budget(100))
@@ -123,7 +135,7 @@ def test_keys_that_need_a_restart_keep_their_running_values(path, log):
     path.write_text("mode: observe\nscoring: {head: model, max_chunk_rows: 8}")
     assert looks(source) == [None, "ok", None]
     assert source.policy == Policy.model_validate({"scoring": {"max_chunk_rows": 8}})
-    assert "changed: memory.budget, scoring.max_chunk_rows" in log.text
+    assert "100 MiB to auto, scoring.max_chunk_rows from auto to 8" in log.text
     assert "mode stays enforce; changing it to observe needs a restart" in log.text
     assert "scoring.head stays auto; changing it to model needs a restart" in log.text
 
@@ -136,4 +148,31 @@ def test_a_copy_follows_the_file_under_another_directory_and_clock(path, monkeyp
     copy = pickle.loads(pickle.dumps(source))
     path.write_text(budget(200))
     assert looks(copy) == [None, "ok", None]
-    assert copy.policy.memory.budget == 200
+    assert copy.policy.memory.budget == 200 << 20
+
+
+@pytest.mark.parametrize(
+    "content",
+    ['mode: "\\U00110000"', "memory: {budget: 512}", "memory: {budget: 1MiB}"],
+)
+def test_an_edit_that_would_end_or_cripple_the_engine_is_not_taken(path, content):
+    source = PolicySource(path)
+    source.require_budget(2 << 20)
+    path.write_text(content)
+    assert looks(source) == [None, "error", None]
+    assert source.policy.memory.budget == 100 << 20
+
+
+def test_a_failure_of_the_loader_itself_keeps_the_policy(path, monkeypatch):
+    source = PolicySource(path)
+    monkeypatch.setattr("admission.policy.source.parse_policy", lambda *_: 1 / 0)
+    path.write_text(budget(200))
+    assert looks(source) == [None, "error", None]
+    assert source.policy.memory.budget == 100 << 20
+
+
+def test_a_budget_below_one_row_of_the_model_stops_start_up(path):
+    source = PolicySource(path)
+    source.require_budget(100 << 20)
+    with pytest.raises(PolicyError, match=r"line 2: .* at least 101 MiB.* the unit"):
+        source.require_budget(101 << 20)
