@@ -8,11 +8,14 @@ memory:
   # swelling the API server that every stream goes through.
   host_budget: 2GiB
 
-scoring:
-  # A decode waits for its whole step, so keep scoring's part of a step short.
-  max_rows_per_step: 1024
+latency:
+  # A decode waits for its whole step, so steps take only as much prefill as fits
+  # in 50 ms, which is 20 tokens a second for each reader.
+  max_token_gap: 0.05
 
 queue:
+  # A new chat or a short call need not wait behind another caller's batch.
+  order: fair
   # A 503 lets a load balancer try another replica.
   max_wait: 30
 

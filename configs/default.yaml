@@ -14,7 +14,7 @@ memory:
 scoring:
   head: auto               # model: always use the model's own compute_logits
   max_chunk_rows: auto     # auto is the smallest chunk that runs at full speed
-  max_rows_per_step: null  # set it to keep steps short for decoding neighbours
+  max_rows_per_step: null  # a cap on the rows scored in one step
   apply_temperature: false # true: a request's temperature applies to its prompt logprobs too
 
 latency:

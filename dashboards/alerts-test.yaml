@@ -105,6 +105,42 @@ tests:
       - {alertname: AdmissionLongWaits, eval_time: 10m, exp_alerts: *long_waits}
       - {alertname: AdmissionLongWaits, eval_time: 15m, exp_alerts: []}
 
+  - name: calls that keep waiting
+    interval: 1m
+    input_series:
+      - series: admission_waiting_calls{engine="0"}
+        values: 0x4 3x14 0x5
+      - series: admission_waiting_calls{engine="1"}
+        values: 2x7 0 2x7 0 2x7
+    alert_rule_test:
+      - {alertname: AdmissionCallsWaiting, eval_time: 14m, exp_alerts: []}
+      - alertname: AdmissionCallsWaiting
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {engine: "0", severity: warning}
+            exp_annotations:
+              summary: Calls keep waiting for host memory in the API server.
+              runbook: docs/runbook.md#admissioncallswaiting
+      - {alertname: AdmissionCallsWaiting, eval_time: 20m, exp_alerts: []}
+
+  - name: a target that cannot be met
+    interval: 1m
+    input_series:
+      - series: admission_token_gap_out_of_reach{engine="0"}
+        values: 0x9 1x9 0x9
+      - series: admission_token_gap_out_of_reach{engine="1"}
+        values: 0x9 1 1 0x17
+    alert_rule_test:
+      - {alertname: AdmissionTokenGapOutOfReach, eval_time: 13m, exp_alerts: []}
+      - alertname: AdmissionTokenGapOutOfReach
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {engine: "0", severity: warning}
+            exp_annotations:
+              summary: latency.max_token_gap is missed even with the least prefill.
+              runbook: docs/runbook.md#admissiontokengapoutofreach
+      - {alertname: AdmissionTokenGapOutOfReach, eval_time: 23m, exp_alerts: []}
+
   - name: repeated underestimates
     interval: 1m
     input_series:

@@ -42,6 +42,25 @@ groups:
           summary: Deferred requests are waiting over 30 seconds for memory.
           runbook: docs/runbook.md#admissionlongwaits
 
+      - alert: AdmissionCallsWaiting
+        expr: admission_waiting_calls > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Calls keep waiting for host memory in the API server.
+          runbook: docs/runbook.md#admissioncallswaiting
+
+      # An average, since the gauge falls to 0 whenever nobody is decoding.
+      - alert: AdmissionTokenGapOutOfReach
+        expr: avg_over_time(admission_token_gap_out_of_reach[5m]) > 0.5
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: latency.max_token_gap is missed even with the least prefill.
+          runbook: docs/runbook.md#admissiontokengapoutofreach
+
       # The controller corrects itself after one underestimate, so a few are normal.
       - alert: AdmissionUnderestimates
         expr: increase(admission_underestimates_total[15m]) > 5

@@ -55,7 +55,8 @@ def _graph(graph: Graph) -> timeseries.Panel:
     return panel
 
 
-def _variable(name: str, query: str) -> dashboard.QueryVariable:
+def _variable(name: str, label: str, *matchers: str) -> dashboard.QueryVariable:
+    query = f"label_values(admission_headroom_bytes{{{', '.join(matchers)}}}, {label})"
     return (
         dashboard.QueryVariable(name)
         .label(name.capitalize())
@@ -70,7 +71,6 @@ def _variable(name: str, query: str) -> dashboard.QueryVariable:
 
 
 def build() -> models.Dashboard:
-    present = "admission_headroom_bytes"
     board = (
         dashboard.Dashboard("vLLM admission")
         .uid("vllm-admission")
@@ -83,11 +83,10 @@ def build() -> models.Dashboard:
             .label("Data source")
             .type("prometheus")
         )
-        .with_variable(_variable("model", f"label_values({present}, model_name)"))
+        .with_variable(_variable("job", "job"))
+        .with_variable(_variable("model", "model_name", 'job=~"$job"'))
         .with_variable(
-            _variable(
-                "engine", f'label_values({present}{{model_name=~"$model"}}, engine)'
-            )
+            _variable("engine", "engine", 'job=~"$job"', 'model_name=~"$model"')
         )
     )
     panel_id = 0

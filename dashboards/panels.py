@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-SELECTOR = 'model_name=~"$model", engine=~"$engine"'
-PER_ENGINE = "{{instance}} {{model_name}} engine {{engine}}"
+SELECTOR = 'job=~"$job", model_name=~"$model", engine=~"$engine"'
+PER_ENGINE = "{{job}} {{instance}} {{model_name}} engine {{engine}}"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def quantile(q: float, name: str) -> str:
     return f"histogram_quantile({q}, {rate(f'{name}_bucket', by='le')})"
 
 
-FROM_CACHE = 'source="cache"'
+REUSED = 'source="reuse"'
 COMPUTED = 'source="computed"'
 
 SAFETY = [
@@ -151,18 +151,27 @@ WAITING = [
     ),
 ]
 
-CACHE = [
+REUSE = [
     Number(
-        "Rows computed",
-        "Prompt rows that the model scored in the time range.",
+        "Tokens computed",
+        "Scoring requests' prompt tokens that the model read in the time range.",
         "short",
-        in_range("scored_rows_total", COMPUTED),
+        in_range("prompt_tokens_total", COMPUTED),
     ),
     Number(
-        "Rows from the cache",
-        "Prompt rows in the time range that needed neither prefill nor scoring.",
+        "Tokens skipped",
+        "Those that reuse saved. In observe mode, that it would have saved.",
         "short",
-        in_range("scored_rows_total", FROM_CACHE),
+        in_range("prompt_tokens_total", REUSED),
+    ),
+    Graph(
+        "Share of tokens skipped",
+        "At 90%, the model reads a tenth of the tokens that it would without reuse.",
+        "percentunit",
+        {
+            "skipped": f"{rate('prompt_tokens_total', REUSED)}"
+            f" / {rate('prompt_tokens_total')}"
+        },
     ),
     Graph(
         "Scored rows",
@@ -171,34 +180,36 @@ CACHE = [
         {"{{source}}": rate("scored_rows_total", by="source")},
     ),
     Graph(
-        "Prompt tokens",
-        "Scoring requests' tokens each second, computed or skipped through reuse.",
-        "short",
-        {"{{source}}": rate("prompt_tokens_total", by="source")},
-    ),
-    Graph(
-        "Hit rate",
-        "The share of rows that came from the cache.",
-        "percentunit",
-        {
-            "hit rate": f"{rate('scored_rows_total', FROM_CACHE)}"
-            f" / {rate('scored_rows_total')}"
-        },
-    ),
-    Graph(
         "Cache size",
-        "If this sits at cache.size while the hit rate falls, raise cache.size.",
+        "If this sits at cache.size while fewer tokens are skipped, raise cache.size.",
         "bytes",
         {PER_ENGINE: series("cache_bytes")},
     ),
 ]
 
 LATENCY = [
+    Number(
+        "Targets out of reach",
+        "Engines that miss latency.max_token_gap even with the least prefill.",
+        "short",
+        f"sum({series('token_gap_out_of_reach')})",
+        limit=1,
+    ),
+    Graph(
+        "Gap between tokens",
+        "What decoding requests see. Empty unless latency.max_token_gap is set.",
+        "s",
+        {
+            "p50": quantile(0.5, "token_gap_seconds"),
+            "p99": quantile(0.99, "token_gap_seconds"),
+            "target": f"min({series('token_gap_target_seconds')} > 0)",
+        },
+    ),
     Graph(
         "Token limit",
-        "The prefill tokens that latency.max_token_gap allows a step.",
+        "The prefill tokens that the target allows a step. Observe mode applies none.",
         "short",
-        {PER_ENGINE: series("step_token_limit")},
+        {PER_ENGINE: series("step_token_limit") + " > 0"},
     ),
 ]
 
@@ -235,6 +246,6 @@ ROWS = {
     "What is the controller doing?": CONTROLLER,
     "Is chat smooth?": LATENCY,
     "Who is waiting or refused?": WAITING,
-    "What is the cache saving?": CACHE,
+    "What is reuse saving?": REUSE,
     "Is the estimate true?": ESTIMATE,
 }

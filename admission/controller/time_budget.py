@@ -52,8 +52,9 @@ class Allowance:
         The latest request may ask again, which replaces its grant. `min_tokens` is
         the smallest chunk that the model can take.
         """
-        self.release(req_id)
-        if self.is_spent:
+        if self._latest and self._latest[0] == req_id:
+            self._work, self._latest, self.is_spent = self._latest[1], None, False
+        if self.is_spent or not chunk.num_tokens:
             return 0
         times, before, wanted = self._times, self._work, chunk.num_tokens
         assured = 0
@@ -75,11 +76,6 @@ class Allowance:
         if granted:
             self._work = before.plus(chunk.work(granted))
         return granted
-
-    def release(self, req_id: str) -> None:
-        """Take back the latest grant, if it was this request's."""
-        if self._latest and self._latest[0] == req_id:
-            self._work, self._latest, self.is_spent = self._latest[1], None, False
 
 
 class TimeBudget:
@@ -123,14 +119,14 @@ class TimeBudget:
         if chunks:
             self._last_chunk = chunks[-1]
 
-    def finish(self, step_id: int, now: float) -> None:
-        """A step's output has arrived, whether or not it was launched here."""
+    def finish(self, step_id: int, now: float) -> float | None:
+        """Any step's output has arrived. Returns the gap that decodes saw, if any."""
         if (returned := self._in_flight.pop(step_id, None)) is None:
             self._finished_at = None
-            return
+            return None
         since, self._finished_at = self._finished_at, now
         if since is None or now <= since:
-            return
+            return None
         launched = next(reversed(self._in_flight.values()), returned)
         only_decodes = not (returned.prefill_tokens or launched.prefill_tokens)
         self._decode_steps += only_decodes
@@ -141,6 +137,7 @@ class TimeBudget:
             self._misses = 0
         elif self._enforcing or only_decodes:  # unlimited prefill proves nothing
             self._count_miss(now - since)
+        return (now - since) * self._steps_per_token
 
     def note_nobody_decoding(self) -> None:
         self._misses = 0

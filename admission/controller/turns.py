@@ -140,12 +140,26 @@ class Turns(Generic[R]):
             self.take(prompt)
             self.serve(prompt, 0, 0)
 
-    def tokens_left(self, prompt: R) -> int:
-        caller = self._callers[prompt]
-        return (caller.started if prompt in caller.started else caller.waiting)[prompt]
+    def last_prompt(self, name: Hashable, priority: int) -> R | None:
+        level = self._levels.get(priority)
+        caller = level.callers.get(name) if level else None
+        return caller and next(reversed(caller.waiting or caller.started), None)
 
-    def next_place(self) -> Place:
-        return self._line[0][0]
+    def ahead_of(
+        self, place: Place, most_prompts: int, most_tokens: int
+    ) -> dict[R, tuple[Place, int]]:
+        """The first prompts in the queue with an earlier place, and their tokens."""
+        found: dict[R, tuple[Place, int]] = {}
+        while self._line and len(found) < most_prompts and most_tokens > 0:
+            next_place, _, caller = self._line[0]
+            if next_place >= place:
+                break
+            self.take(prompt := self.peek())
+            found[prompt] = next_place, max(caller.started[prompt], 1)
+            most_tokens -= caller.started[prompt]
+        for prompt in reversed(found):
+            self.put_back(prompt)
+        return found
 
     def places(self, taken: list[R]) -> dict[R, Place]:
         """The places of prompts that have left the queue, given in their order."""

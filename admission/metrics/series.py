@@ -21,6 +21,8 @@ REASONS = ("device_memory", "host_memory", "wait_limit", "out_of_memory", "param
 _BYTE_BUCKETS = [2**power for power in range(16, 36)]  # 64 KiB to 32 GiB
 _ROW_BUCKETS = [2**power for power in range(14)]  # 1 to 8,192
 _WAIT_BUCKETS = [0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600]
+# 4 ms to 2 s. vLLM's own buckets are too wide to compare with a target.
+_GAP_BUCKETS = [float(f"{0.004 * 2 ** (step / 3):.2g}") for step in range(28)]
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,13 @@ SPECS = {
     "waiting_calls": _gauge("HTTP calls waiting for host memory.", "livesum"),
     "step_token_limit": _gauge(
         "Prefill tokens that latency.max_token_gap now allows a step; 0 with no target."
+    ),
+    "token_gap_seconds": _histogram(
+        "Gaps between decoding requests' tokens, while there is a target.", _GAP_BUCKETS
+    ),
+    "token_gap_target_seconds": _gauge("latency.max_token_gap; 0 with no target."),
+    "token_gap_out_of_reach": _gauge(
+        "1 while even steps with the least prefill miss the target, else 0."
     ),
     "cache_bytes": _gauge("Host memory that the score cache holds."),
     "policy_reloads": _counter(

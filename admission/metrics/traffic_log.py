@@ -18,6 +18,7 @@ class TrafficLog:
         self._since = now
         self._levels = dict.fromkeys(_LEVELS, 0)
         self._rows: dict[str, int] = defaultdict(int)
+        self._tokens: dict[str, int] = defaultdict(int)
         self._decisions: dict[str, int] = defaultdict(int)
         self._mode = "enforce"
 
@@ -27,6 +28,8 @@ class TrafficLog:
                 self._levels[name] = int(values[-1])
             elif name == "scored_rows":
                 self._rows[labels[0]] += int(values[0])
+            elif name == "prompt_tokens":
+                self._tokens[labels[0]] += int(values[0])
             elif name == "decisions":
                 action, self._mode = labels
                 self._decisions[action] += int(values[0])
@@ -42,6 +45,7 @@ class TrafficLog:
         line = self._describe(seconds) if busy else None
         self._since = now
         self._rows.clear()
+        self._tokens.clear()
         self._decisions.clear()
         return line
 
@@ -50,10 +54,12 @@ class TrafficLog:
         decisions = " ".join(
             f"{action}={self._decisions[action]}" for action in ACTIONS
         )
-        heading = "Decisions" if self._mode == "enforce" else "Would decide"
+        skipped = self._tokens["reuse"] / max(sum(self._tokens.values()), 1)
+        enforces = self._mode == "enforce"
+        heading = "Decisions" if enforces else "Would decide"
         return (
             f"Scoring: {rows / seconds:.1f} rows/s, "
-            f"Score cache hit rate: {self._rows['cache'] / max(rows, 1):.1%}, "
+            f"{'Tokens skipped' if enforces else 'Would skip'}: {skipped:.1%}, "
             f"Headroom: {format_size(self._levels['headroom_bytes'])}, "
             f"Budget: {format_size(self._levels['budget_bytes'])}, "
             f"Deferred: {self._levels['deferred_requests']} reqs, "

@@ -41,7 +41,7 @@ def score(running, prompt, top_k=1):
 
 def in_prometheus_terms(query):
     """What Grafana fills in."""
-    query = re.sub(r"\$(model|model_name|engine)\b", ".*", query)
+    query = re.sub(r"\$(job|model|engine)\b", ".*", query)
     return re.sub(r"\$__(rate_interval|range|interval)", "1m", query)
 
 

@@ -19,6 +19,8 @@ def busy_tally():
     tally.count("decisions", "split", "enforce")
     tally.count("scored_rows", "computed", amount=750)
     tally.count("scored_rows", "cache", amount=250)
+    tally.count("prompt_tokens", "computed", amount=900)
+    tally.count("prompt_tokens", "reuse", amount=100)
     tally.observe("chunk_rows", 64)
     tally.observe("chunk_rows", 256)
     tally.set("headroom_bytes", 200 * 2**20)
@@ -73,7 +75,7 @@ def test_the_log_has_a_line_for_each_interval_with_traffic():
     log.note(busy_tally().drain())
     assert log.line(now=9) is None
     assert log.line(now=10) == (
-        "Scoring: 200.0 rows/s, Score cache hit rate: 25.0%, Headroom: 200 MiB, "
+        "Scoring: 200.0 rows/s, Tokens skipped: 10.0%, Headroom: 200 MiB, "
         "Budget: 160 MiB, Deferred: 0 reqs, "
         "Decisions: admit=0 shrink=0 split=2 defer=0 refuse=0"
     )
@@ -86,4 +88,9 @@ def test_the_log_has_a_line_for_each_interval_with_traffic():
 def test_the_log_says_that_observe_mode_only_would_have_acted():
     log = TrafficLog(interval_seconds=10, now=0)
     log.note([("decisions", ("refuse", "observe"), [1])])
-    assert "Would decide: admit=0 shrink=0 split=0 defer=0 refuse=1" in log.line(10)
+    log.note(
+        [("prompt_tokens", ("reuse",), [3]), ("prompt_tokens", ("computed",), [1])]
+    )
+    line = log.line(10)
+    assert "Would skip: 75.0%" in line
+    assert "Would decide: admit=0 shrink=0 split=0 defer=0 refuse=1" in line

@@ -80,6 +80,12 @@ def test_queries_name_only_real_metrics_and_label_values():
             assert value in SPECS[name].labels[label]
 
 
+def test_every_panel_can_be_narrowed_to_one_job():
+    text = "\n".join(query for panel in panel_queries().values() for query in panel)
+    assert text.count("admission_") == text.count('{job=~"$job"')
+    assert "job" in [variable["name"] for variable in dashboard()["templating"]["list"]]
+
+
 def test_every_metric_is_on_the_dashboard_and_in_the_docs():
     for page in ("dashboards/admission.json", "docs/metrics.md"):
         text = (ROOT / page).read_text()
