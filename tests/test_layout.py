@@ -1,6 +1,7 @@
 """Which part of the package may import which."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -40,4 +41,21 @@ def test_imports_point_one_way(path):
         for package, importers in ALLOWED.items():
             assert not is_within(imported, package) or is_within(part, *importers)
         if is_within(part, "testbed") and is_within(imported, "admission"):
-            assert is_within(imported, "admission.testbed")
+            assert is_within(imported, "admission.testbed", "admission.policy.sizes")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    def module_of(path):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        return ".".join(parts).removesuffix(".__init__")
+
+    modules = {module_of(path): path for path in SOURCES}
+    graph = {
+        importer: {
+            f"{module}.{name}" if f"{module}.{name}" in modules else module
+            for module, name in imports_of(path)
+        }
+        for importer, path in modules.items()
+    }
+    assert "admission.engine.translate" in graph["admission.engine.scheduler"]
+    TopologicalSorter(graph).prepare()  # raises, and names the circle

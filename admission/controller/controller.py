@@ -1,22 +1,27 @@
 """Admit, shrink, split, defer or refuse."""
 
+import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from admission.controller import refusals
 from admission.controller.budget import Budget, is_underestimate
-from admission.controller.claims import Claim, Demand, Ticket
 from admission.controller.plan import Job, Span, StepPlan, StepReport
+from admission.controller.record import Claim, Demand, Record
 from admission.controller.refusals import Refusal
 from admission.controller.step import StepBudget, load_bytes, preferred_chunk
 from admission.controller.waiting import Waiting
 from admission.cost.step import Load, Output, Shapes
 from admission.metrics.tally import Tally
 from admission.policy import Policy
+from admission.policy.sizes import format_size
+
+logger = logging.getLogger("vllm.admission")
 
 # Smaller steps are tried first, but other traffic can keep a step off the floor.
 MAX_FAILURES_IN_PLACE = 8
+WARNING_INTERVAL_SECONDS = 10.0
 
 
 class Controller:
@@ -36,42 +41,48 @@ class Controller:
         self.shapes = shapes
         self.policy = policy
         self.budget = budget
-        self.tickets: dict[str, Ticket] = {}
+        self.records: dict[str, Record] = {}
         self._tally = tally
-        self._clock = clock
+        self.clock = clock
         self._demands: Counter[Demand] = Counter()
         self._costliest: Load | None = None
         self._waiting = Waiting()
         self._step = self._new_step()
         self._cut_short: set[str] = set()
         self._refusals: dict[str, Refusal] = {}
+        self._warned_at = -math.inf
 
     @property
     def budget_bytes(self) -> float:
         return self.budget.step_bytes(self.policy.memory)
 
-    def admit(self, req_id: str, ticket: Ticket) -> None:
+    def admit(self, req_id: str, record: Record) -> None:
         """Track a request until `forget`, and refuse it if it could never be served."""
-        self.tickets[req_id] = ticket
-        self._count_demand(ticket.demand, 1)
+        self.records[req_id] = record
+        self._count_demand(record.demand, 1)
         capacity = self.budget.capacity_bytes(self.policy.memory)
-        if (needed := self._floor_bytes(ticket)) > capacity:
+        if (needed := self._floor_bytes(record)) > capacity:
             is_cap = capacity == self.policy.memory.budget
-            self.refuse(req_id, refusals.too_large(ticket, needed, capacity, is_cap))
+            self.refuse(req_id, refusals.too_large(record, needed, capacity, is_cap))
         else:
             self._decide(req_id, "admit")
 
     def end_scoring(self, req_id: str) -> None:
         """From now on the request only decodes."""
-        ticket = self.tickets[req_id]
-        self._count_demand(ticket.demand, -1)
-        ticket.demand = Demand(ticket.demand.sampling)
-        self._count_demand(ticket.demand, 1)
+        record = self.records[req_id]
+        self._count_demand(record.demand, -1)
+        if record.sheet:
+            record.sheet.close()
+        record.demand, record.sheet = Demand(record.demand.sampling), None
+        self._count_demand(record.demand, 1)
 
     def forget(self, req_id: str) -> None:
         self.end_wait(req_id)
         self._refusals.pop(req_id, None)
-        self._count_demand(self.tickets.pop(req_id).demand, -1)
+        record = self.records.pop(req_id)
+        self._count_demand(record.demand, -1)
+        if record.sheet:
+            record.sheet.close()
 
     def refuse(self, req_id: str, refusal: Refusal) -> None:
         if self._decide(req_id, "refuse"):
@@ -94,11 +105,6 @@ class Controller:
         results = load.result_bytes * self.shapes.steps_in_flight
         return workspace + results > self.budget_bytes
 
-    def plain_plan(self, sample_rows: int) -> StepPlan:
-        """For a plain step that takes a reading."""
-        share = self.policy.memory.headroom_share
-        return StepPlan(self._worst_load(sample_rows, 0), sample_rows, (), share)
-
     def has_room(self, sample_rows: int, scoring_rows: int) -> bool:
         """Whether any step of that size fits, whichever requests are in it."""
         return self._new_step().fits(self._worst_load(sample_rows, scoring_rows))
@@ -106,21 +112,21 @@ class Controller:
     def open_step(self, running: Iterable[Claim]) -> None:
         """Share out the budget ahead of vLLM, which asks in an order of its own."""
         self._step = self._new_step()
-        for claim in self._waiting.line_up(running, self.tickets):
-            self._step.grant(claim, self.tickets[claim.req_id])
+        for claim in self._waiting.line_up(running, self.records):
+            self._step.grant(claim, self.records[claim.req_id])
 
     def grant(self, claim: Claim) -> int | None:
         """The scoring rows that the claim may have, or None if it is deferred."""
-        ticket = self.tickets[claim.req_id]
-        rows = self._step.grant(claim, ticket)
+        record = self.records[claim.req_id]
+        rows = self._step.grant(claim, record)
         if rows is None:
-            self._defer(claim, ticket)
+            self._defer(claim, record)
         elif rows < claim.scoring_rows:
             self._cut_short.add(claim.req_id)
         return rows
 
     def end_wait(self, req_id: str) -> None:
-        if (seconds := self._waiting.end(req_id, self._clock())) is not None:
+        if (seconds := self._waiting.end(req_id, self.clock())) is not None:
             self._tally.observe("defer_seconds", seconds)
 
     def plan(self, scheduled: Sequence[Claim]) -> StepPlan:
@@ -128,7 +134,7 @@ class Controller:
         load = self.load_of(scheduled)
         spans: dict[Output, list[Span]] = defaultdict(list)
         for req_id, rows, first_row, *_ in scheduled:
-            for output in self.tickets[req_id].demand.outputs if rows else ():
+            if rows and (output := self.records[req_id].demand.output):
                 spans[output].append(Span(req_id, first_row, first_row + rows))
             if req_id in self._cut_short:
                 self._decide(req_id, "split")
@@ -136,13 +142,14 @@ class Controller:
                 self.end_wait(req_id)
         self._cut_short.clear()
 
-        min_rows = self.tickets[scheduled[0].req_id].min_rows
+        min_rows = self.records[scheduled[0].req_id].min_rows
         preferred = StepPlan(
             load,
             sampler_chunk_rows=load.sample_rows,
             jobs=tuple(self._job(output, spans[output]) for output in spans),
             headroom_share=self.policy.memory.headroom_share,
             is_floor=len(scheduled) == 1 and load.scoring_rows <= min_rows,
+            budget_bytes=self.budget_bytes,
         )
         results = load.result_bytes * self.shapes.steps_in_flight
         plan = preferred.shrunk_to(self.shapes, self.budget_bytes - results)
@@ -156,10 +163,32 @@ class Controller:
                 self._decide(span.req_id, "shrink")
         return plan
 
+    def observe(self, scheduled: Sequence[Claim], was_capped: bool) -> StepPlan:
+        """Count what enforcing would have done, and describe the step as it is."""
+        granted = self._step.cut_to_grants(scheduled) if was_capped else scheduled
+        if granted:
+            self.plan(granted)
+        for claim in scheduled if self._waiting else ():
+            self.end_wait(claim.req_id)  # it has run all the same
+        load = self.load_of(scheduled)
+        return StepPlan(load, load.sample_rows)
+
+    def warn_if_at_risk(self, stock_bytes: int) -> None:
+        """For observe mode, in which vLLM's own sampling stage needs this much."""
+        headroom, now = self.budget.headroom_bytes, self.clock()
+        if stock_bytes > headroom and now - self._warned_at > WARNING_INTERVAL_SECONDS:
+            self._warned_at = now
+            logger.warning(
+                "vllm-admission: vLLM's sampling stage needs %s for the next step and "
+                "%s is free, which may end the engine; mode: enforce would prevent it",
+                format_size(stock_bytes),
+                format_size(int(headroom)),
+            )
+
     def load_of(self, claims: Iterable[Claim]) -> Load:
         load = Load()
         for claim in claims:
-            demand = self.tickets[claim.req_id].demand
+            demand = self.records[claim.req_id].demand
             load = demand.added_to(load, claim.sample_rows, claim.scoring_rows)
         return load
 
@@ -169,15 +198,20 @@ class Controller:
             self._tally.count("underestimates")
         if report.failed_allocations:
             self._tally.count("oom_recoveries", amount=report.failed_allocations)
+        if report.estimated_bytes:
+            self._tally.observe("step_estimated_bytes", report.estimated_bytes)
+            self._tally.observe("step_measured_bytes", report.measured_bytes)
+        if microseconds := report.scoring_microseconds:
+            self._tally.count("scoring_seconds", amount=microseconds / 1e6)
 
     def note_failure(self, req_id: str, position: int, was_floor: bool) -> None:
         """A step got no memory for this request. Refuse it if no smaller one would."""
-        ticket = self.tickets[req_id]
-        last_position, count = ticket.failures
+        record = self.records[req_id]
+        last_position, count = record.failures
         count = count + 1 if position == last_position else 1
-        ticket.failures = position, count
+        record.failures = position, count
         if was_floor or count >= MAX_FAILURES_IN_PLACE:
-            needed, headroom = self._floor_bytes(ticket), self.budget.headroom_bytes
+            needed, headroom = self._floor_bytes(record), self.budget.headroom_bytes
             self.refuse(req_id, refusals.out_of_memory(needed, headroom))
 
     def usual_chunk_rows(self) -> int:
@@ -198,9 +232,9 @@ class Controller:
         chunk_rows = preferred_chunk(self.shapes, self.policy.scoring, output.top_k)
         return Job(output, tuple(spans), min(rows, chunk_rows))
 
-    def _floor_bytes(self, ticket: Ticket) -> int:
-        rows = ticket.min_rows if ticket.demand.outputs else 0
-        load = ticket.demand.added_to(Load(), 1, rows)
+    def _floor_bytes(self, record: Record) -> int:
+        rows = record.min_rows if record.demand.output else 0
+        load = record.demand.added_to(Load(), 1, rows)
         return load_bytes(self.shapes, load, 1, 1) + load.result_bytes
 
     def _worst_load(self, sample_rows: int, scoring_rows: int) -> Load:
@@ -222,20 +256,25 @@ class Controller:
         if len(self._demands) != kinds:
             self._costliest = None
 
-    def _defer(self, claim: Claim, ticket: Ticket) -> None:
+    def _defer(self, claim: Claim, record: Record) -> None:
         self._decide(claim.req_id, "defer")
-        waited = self._waiting.turn_away(claim, self._clock())
+        waited = self._waiting.turn_away(claim, self.clock())
         max_wait = self.policy.queue.max_wait
         if max_wait is not None and waited > max_wait and claim.is_new:
-            needed = self._floor_bytes(ticket)
-            refusal = refusals.waited_too_long(max_wait, needed, self.budget_bytes)
+            if self._step.lacks_rows_for(claim, record):
+                refusal = refusals.waited_for_rows(max_wait, self.policy.scoring)
+            else:
+                needed = self._floor_bytes(record)
+                refusal = refusals.waited_for_memory(
+                    max_wait, needed, self.budget_bytes
+                )
             self.refuse(claim.req_id, refusal)
 
     def _decide(self, req_id: str, action: str) -> bool:
         """Count an action, unless the request has had it before."""
-        ticket = self.tickets[req_id]
-        if action in ticket.decisions:
+        record = self.records[req_id]
+        if action in record.decisions:
             return False
-        ticket.decisions += (action,)
+        record.decisions += (action,)
         self._tally.count("decisions", action, self.policy.mode)
         return True

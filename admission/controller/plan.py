@@ -1,5 +1,7 @@
 """What the scheduler tells the workers about a step, and what comes back."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -35,6 +37,12 @@ class Job:
     def rows(self) -> int:
         return sum(span.end - span.start for span in self.spans)
 
+    def span_rows(self) -> Iterator[tuple[Span, slice]]:
+        """Each span, and where its rows are among the job's."""
+        row = 0
+        for span in self.spans:
+            yield span, slice(row, row := row + span.end - span.start)
+
 
 @dataclass(frozen=True)
 class StepPlan:
@@ -44,6 +52,8 @@ class StepPlan:
     headroom_share: float = 1.0
     # Nothing smaller could be scheduled, so a failure now is final.
     is_floor: bool = False
+    # All that the step may use, for a worker that must choose other chunks.
+    budget_bytes: float = math.inf
 
     def estimated_bytes(self, shapes: Shapes) -> int:
         """Sampling and scoring do not overlap; their results do."""

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from admission.controller.claims import Ticket
+from admission.controller.record import Record
+from admission.policy import Scoring
 from admission.policy.sizes import format_size
 
 
@@ -12,12 +13,12 @@ class Refusal(NamedTuple):
     retryable: bool
 
 
-def too_large(ticket: Ticket, needed: int, available: float, is_cap: bool) -> Refusal:
+def too_large(record: Record, needed: int, available: float, is_cap: bool) -> Refusal:
     remedies = []
-    if ticket.demand.top_k or ticket.demand.sampling.logprobs_width > 1:
+    if record.demand.top_k or record.demand.sampling.logprobs_width > 1:
         remedies.append("ask for fewer logprobs a token")
-    if ticket.demand.outputs and ticket.min_rows > 1:
-        remedies.append(f"shorten the {ticket.min_rows} tokens that must share a step")
+    if record.demand.output and record.min_rows > 1:
+        remedies.append(f"shorten the {record.min_rows} tokens that must share a step")
     remedies.append(
         "raise memory.budget in the policy"
         if is_cap
@@ -41,12 +42,23 @@ def result_too_large(needed: int, available: int) -> Refusal:
     )
 
 
-def waited_too_long(max_wait: float, needed: int, budget: float) -> Refusal:
+def waited_for_rows(max_wait: float, scoring: Scoring) -> Refusal:
+    return Refusal(
+        "wait_limit",
+        f"a step scores at most {scoring.max_rows_per_step} rows, and the prompts "
+        f"ahead of this one, which may be of the same call, took them for over "
+        f"{max_wait:g} s: send fewer prompts at once, or raise "
+        "scoring.max_rows_per_step or queue.max_wait in the policy",
+        retryable=True,
+    )
+
+
+def waited_for_memory(max_wait: float, needed: int, budget: float) -> Refusal:
     return Refusal(
         "wait_limit",
         f"this request needs {format_size(needed)} of the {format_size(int(budget))} "
-        f"that a step may use, and others held it for over {max_wait:g} s: "
-        "retry later, or raise queue.max_wait in the policy",
+        f"that a step may use, and the requests ahead of it used that for over "
+        f"{max_wait:g} s: retry later, or raise queue.max_wait in the policy",
         retryable=True,
     )
 

@@ -1,10 +1,10 @@
 """Sharing one step's budget among the requests that want rows in it."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
 
-from admission.controller.claims import Claim, Ticket
+from admission.controller.record import Claim, Record
 from admission.cost.sampler import Sampling, sampler_bytes
 from admission.cost.scoring import full_speed_rows, scoring_bytes
 from admission.cost.step import Load, Output, Shapes, largest_chunk
@@ -16,11 +16,6 @@ USEFUL_STEP_ROWS = 1024
 USEFUL_SHARE_ROWS = 64
 # From here on, the sampler's kernel launches are small beside its work.
 USEFUL_SAMPLER_ROWS = 32
-
-
-class Grant(NamedTuple):
-    sample_rows: int
-    scoring_rows: int
 
 
 def load_bytes(shapes: Shapes, load: Load, sampler_rows: int, chunk_rows: int) -> int:
@@ -49,7 +44,7 @@ class StepBudget:
         self._budget_bytes = budget_bytes
         self._scoring = scoring
         self._load = Load()
-        self._grants: dict[str, Grant] = {}
+        self._grants: dict[str, Claim] = {}
         self._chunk_rows: dict[int, int] = {}
         self._sampler_rows: dict[Sampling, int] = {}
 
@@ -62,26 +57,28 @@ class StepBudget:
         results = load.result_bytes * self._shapes.steps_in_flight
         return workspace + results <= self._budget_bytes
 
-    def grant(self, claim: Claim, ticket: Ticket) -> int | None:
+    def grant(self, claim: Claim, record: Record) -> int | None:
         """The scoring rows that the claim may have, or None if it must sit out.
 
         A request may claim again. That replaces its grant, and never for the worse.
         """
-        demand, wanted = ticket.demand, claim.scoring_rows
+        demand, wanted = record.demand, claim.scoring_rows
         assured = None
         if held := self._grants.pop(claim.req_id, None):
-            self._load = demand.added_to(self._load, *(-rows for rows in held))
+            self._load = demand.added_to(
+                self._load, -held.sample_rows, -held.scoring_rows
+            )
             if claim.sample_rows <= held.sample_rows and (
                 held.scoring_rows or not wanted
             ):
                 assured = min(wanted, held.scoring_rows)
         if assured is None and not self._grants:
-            assured = min(wanted, ticket.min_rows)
+            assured = min(wanted, record.min_rows)
 
         with_rows = partial(demand.added_to, self._load, claim.sample_rows)
         rows = wanted
         if assured != wanted and not self.fits(with_rows(wanted)):
-            least = self._least_rows(claim, ticket) if assured is None else assured
+            least = self._least_rows(claim, record) if assured is None else assured
             if assured is None and not self.fits(with_rows(least)):
                 return None
             more = range(least + 1, wanted)
@@ -90,12 +87,24 @@ class StepBudget:
             )
 
         self._load = with_rows(rows)
-        self._grants[claim.req_id] = Grant(claim.sample_rows, rows)
+        self._grants[claim.req_id] = claim._replace(scoring_rows=rows)
         return rows
 
-    def _least_rows(self, claim: Claim, ticket: Ticket) -> int:
+    def cut_to_grants(self, claims: Iterable[Claim]) -> list[Claim]:
+        return [
+            claim._replace(scoring_rows=min(claim.scoring_rows, held.scoring_rows))
+            for claim in claims
+            if (held := self._grants.get(claim.req_id))
+        ]
+
+    def lacks_rows_for(self, claim: Claim, record: Record) -> bool:
+        """Whether `max_rows_per_step` keeps the claim out, whatever memory there is."""
+        rows = self._load.scoring_rows + self._least_rows(claim, record)
+        return rows > (self._scoring.max_rows_per_step or rows)
+
+    def _least_rows(self, claim: Claim, record: Record) -> int:
         useful = USEFUL_SHARE_ROWS if self._load.scoring_rows else 1
-        return min(claim.scoring_rows, max(ticket.min_rows, useful))
+        return min(claim.scoring_rows, max(record.min_rows, useful))
 
     def least_chunk(self, top_k: int) -> int:
         """The chunk below which a prompt is split rather than slowed down."""

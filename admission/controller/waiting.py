@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from admission.controller.claims import Claim, Ticket
+from admission.controller.record import Claim, Record
 
 # After sitting out this many steps, the oldest request goes first.
 PATIENCE_STEPS = 4
@@ -37,7 +37,7 @@ class Waiting:
         return None if deferral is None else now - deferral.since
 
     def line_up(
-        self, running: Iterable[Claim], tickets: Mapping[str, Ticket]
+        self, running: Iterable[Claim], records: Mapping[str, Record]
     ) -> list[Claim]:
         """The running requests and those turned away last step, in serving order.
 
@@ -55,7 +55,7 @@ class Waiting:
             deferral = self._deferrals.get(claim.req_id)
             return deferral.steps if deferral else 0
 
-        line = sorted(claims.values(), key=lambda claim: tickets[claim.req_id].arrival)
+        line = sorted(claims.values(), key=lambda claim: records[claim.req_id].arrival)
         oldest = {claim.is_prefill: claim for claim in reversed(line)}.values()
         overdue = [claim for claim in oldest if steps_out(claim) >= PATIENCE_STEPS]
 
@@ -63,6 +63,6 @@ class Waiting:
             if claim in overdue:
                 return 0, -steps_out(claim)
             turn = 0 if claim.is_prefill else -steps_out(claim)
-            return 1, tickets[claim.req_id].priority, claim.is_prefill, turn
+            return 1, records[claim.req_id].priority, claim.is_prefill, turn
 
         return sorted(line, key=place)

@@ -6,22 +6,22 @@ from typing import Any
 from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from admission.engine.seal import HARMLESS_CALLS
 from admission.engine.seams import wrap
 from admission.engine.settings import settings_of
 
-# A call to the workers can do anything, so each counts as a change of weights.
-_MAY_CHANGE_WEIGHTS = ("collective_rpc", "add_lora", "remove_lora")
+_ADAPTER_CALLS = ("add_lora", "remove_lora")
 
 SEAMS = (
     "vllm.v1.engine.core:EngineCore._initialize_kv_caches",
-    *(f"vllm.v1.engine.core:EngineCore.{name}" for name in _MAY_CHANGE_WEIGHTS),
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
 )
 
 
 def install() -> None:
     wrap(EngineCore, "_initialize_kv_caches")(_profile_workers)
-    for name in _MAY_CHANGE_WEIGHTS:
+    wrap(EngineCore, "collective_rpc")(_unseal)
+    for name in _ADAPTER_CALLS:
         wrap(EngineCore, name)(_invalidate_scores)
     wrap(WorkerWrapperBase, "init_device")(_extend_worker)
 
@@ -35,12 +35,25 @@ def _profile_workers(initialize: Callable[..., Any], core: Any, config: Any) -> 
     return kv_cache_config
 
 
+def _unseal(
+    call: Callable[..., Any], core: Any, method: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if (
+        settings_of(core.vllm_config)
+        and hasattr(core, "scheduler")
+        and method not in HARMLESS_CALLS
+    ):
+        core.scheduler.lender.unseal("a client has called collective_rpc")
+        core.scheduler.model_changed()
+    return call(core, method, *args, **kwargs)
+
+
 def _invalidate_scores(
     call: Callable[..., Any], core: Any, *args: Any, **kwargs: Any
 ) -> Any:
     # The core makes such calls during start-up too, before it has a scheduler.
     if settings_of(core.vllm_config) and hasattr(core, "scheduler"):
-        core.scheduler.weights_changed()
+        core.scheduler.model_changed()
     return call(core, *args, **kwargs)
 
 

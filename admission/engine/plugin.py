@@ -4,27 +4,20 @@ It wraps one function, `create_engine_config`. Everything else is installed only
 in processes that hold a config with the plugin turned on.
 """
 
-import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
 from admission.engine.seams import wrap
+from admission.engine.settings import policy_path
 
 FLAG = "admission.Scheduler"
-POLICY_VARIABLE = "ADMISSION_POLICY"
 
 
 def register() -> None:
     wrap(EngineArgs, "create_engine_config")(_create_engine_config)
-
-
-def policy_path() -> Path | None:
-    text = os.environ.get(POLICY_VARIABLE)
-    return Path(text).expanduser() if text else None
 
 
 def _create_engine_config(

@@ -1,10 +1,16 @@
 """The plugin's part of an engine's config."""
 
+import os
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from admission.engine.messages import WorkerProfile
 from admission.policy.source import PolicySource
+
+if TYPE_CHECKING:
+    from admission.engine.messages import WorkerProfile
+
+POLICY_VARIABLE = "ADMISSION_POLICY"
 
 
 @dataclass
@@ -13,8 +19,8 @@ class Settings:
     # The scheduler that vLLM or the user chose; None is vLLM's default.
     base_scheduler_cls: str | type | None = None
     # Both are set in the engine core, before it builds the scheduler.
-    profile: WorkerProfile | None = None
-    core_is_in_process: bool = False
+    profile: "WorkerProfile | None" = None
+    core_is_in_process: bool = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A config arrives in a new process before the core or worker that it
@@ -23,6 +29,11 @@ class Settings:
 
         self.__dict__.update(state)
         install_engine_side()
+
+
+def policy_path() -> Path | None:
+    text = os.environ.get(POLICY_VARIABLE)
+    return Path(text).expanduser() if text else None
 
 
 def attach_settings(vllm_config: Any, settings: Settings) -> None:

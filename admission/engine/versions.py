@@ -17,6 +17,9 @@ SCHEDULER_NAMES = (PLAN_ENCODER_INPUTS, CLIP_CHUNK) + (
     () if IS_0_35 else ("prefill_chunk_alignment",)
 )
 
+# Whether a prefix-cache hit may end inside a block, which vLLM then copies.
+COPIES_PARTIAL_BLOCKS = not IS_0_35
+
 
 def chunk_alignment(scheduler: Any) -> int:
     return 1 if IS_0_35 else scheduler.prefill_chunk_alignment

@@ -1,77 +1,103 @@
-"""One request's scores, joined from its steps and from the score cache."""
+"""One request's scores, joined from its own steps and from other requests'."""
 
-from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from admission.reuse.cache import Columns, Entry
+from admission.reuse.blocks import UNKNOWN_STEP
+from admission.reuse.run import Columns, Prompt, Run
 
 
+class Piece(NamedTuple):
+    """Rows [start, end), which are in a run or are on their way to it."""
+
+    run: Run
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Loan:
+    """What a waiting request will borrow, if vLLM admits it in this step."""
+
+    # The first row that it would still have to score itself.
+    end_row: int
+    pieces: list[Piece] = field(default_factory=list)
+    # Its forward pass would start here, on KV that was computed in `kv_step`.
+    position: int = 0
+    kv_step: int = UNKNOWN_STEP
+    block_ids: list[list[int | None]] = field(default_factory=list)
+    # Where it would start if it first let running requests get ahead.
+    later_position: int = 0
+    is_worth_waiting: bool = False
+
+
+@dataclass(slots=True, eq=False)
 class ScoreSheet:
-    """Rows [first_row, end_row), filled strictly in order.
+    """Pieces outlast a preemption, so that no row is scored twice."""
 
-    Rows below `filled` are here. Rows below `planned` are here, in a step that
-    is under way, or in a borrowed entry. Both survive preemption, so no row is
-    scored twice.
-    """
+    prompt: Prompt
+    num_prompt_tokens: int
+    # The last step scheduled before the request's call reached the engine.
+    arrival_step: int = 0
+    # With an adapter or `extra_args`, the model can change in a sealed engine too.
+    trusts_seal: bool = True
+    may_borrow: bool = True
+    has_borrowed: bool = False
+    pieces: list[Piece] = field(default_factory=list)
+    # The first is set while it is being considered, the second while it runs.
+    loan: Loan | None = None
+    run: Run | None = None
+    # In observe mode, how many tokens reuse would have let it skip.
+    would_skip: int = 0
 
-    def __init__(self, first_row: int, end_row: int, top_k: int) -> None:
-        self.first_row = self.filled = self.planned = first_row
-        self.end_row = end_row
-        self.top_k = top_k
-        self.columns: Columns = ()
-        # Rows from a step that was planned under another attempt are not wanted.
-        self.attempt = 0
-        self._borrowed: deque[Entry] = deque()
-        self._promised: deque[Entry] = deque()
+    @property
+    def next_row(self) -> int:
+        """The first row that is neither scheduled nor borrowed."""
+        if self.loan:
+            return self.loan.end_row
+        return self.pieces[-1].end if self.pieces else self.prompt.first_row
 
-    def borrow(self, entry: Entry) -> None:
-        """Take the rows from `planned` on out of an entry, once it is filled."""
-        self._borrowed.append(entry)
-        self.planned = entry.end
+    def add_own_rows(self, run: Run, rows: int) -> None:
+        start, end = self.next_row, self.next_row + rows
+        if self.pieces and self.pieces[-1].run is run:
+            start = self.pieces.pop().start
+        if end > start:
+            self.pieces.append(Piece(run, start, end))
 
-    def promise(self, entry: Entry) -> None:
-        """Fill an entry of the cache when its rows arrive."""
-        self._promised.append(entry)
+    def drop_failed_rows(self) -> bool:
+        """Give up the rows from the first that will never come. True if any."""
+        for index, (run, start, end) in enumerate(self.pieces):
+            if run.has_failed and run.filled < end:
+                kept = [Piece(run, start, run.filled)] if run.filled > start else []
+                self.pieces[index:] = kept
+                return True
+        return False
 
-    def withdraw_promises(self, past_row: int) -> None:
-        while self._promised and self._promised[-1].end > past_row:
-            self._promised.pop().is_withdrawn = True
+    def start_over(self) -> None:
+        self.pieces, self.has_borrowed = [], False
 
-    def catch_up(self, to_row: int) -> int:
-        """Copy in the borrowed rows below `to_row` that are ready. Returns how many."""
-        before = self.filled
-        while self._borrowed and self.filled < to_row:
-            entry = self._borrowed[0]
-            if entry.columns is None or entry.start > self.filled:
-                break
-            self._borrowed.popleft()
-            rows, width = slice(self.filled - entry.start, None), self.top_k + 1
-            token_ids, logprobs, ranks = entry.columns
-            self.append((token_ids[rows, :width], logprobs[rows, :width], ranks[rows]))
-        return self.filled - before
+    def close(self) -> None:
+        """The request has its scores, or has ended without them."""
+        if self.run:
+            self.run.is_running = False
+        for run, _, _ in self.pieces:
+            if not run.lends_scores:  # the tree may keep it for its KV alone
+                run.has_failed, run.columns = True, {}
 
-    def append(self, columns: Columns) -> None:
-        if not self.columns:
-            rows = self.end_row - self.first_row
-            self.columns = tuple(
-                np.empty((rows, *c.shape[1:]), c.dtype) for c in columns
-            )
-        start, self.filled = self.filled, self.filled + len(columns[0])
-        for own, column in zip(self._rows(start, self.filled), columns, strict=True):
-            own[:] = column
-        while self._promised and self._promised[0].end <= self.filled:
-            entry = self._promised.popleft()
-            # Copies, or one small entry would keep the whole sheet alive.
-            entry.columns = tuple(c.copy() for c in self._rows(entry.start, entry.end))
+    def joined(self) -> Columns:
+        """All the rows, in arrays that share no memory with the tree."""
+        if len(self.pieces) == 1 and not (run := self.pieces[0].run).lends_scores:
+            return run.columns
+        return {
+            name: np.concatenate([self._cut(piece, name) for piece in self.pieces])
+            for name in self.prompt.output.columns
+        }
 
-    def rewind(self, to_row: int) -> None:
-        """Give up on every row from `to_row` on, which is at most `filled`."""
-        self.withdraw_promises(past_row=0)
-        self._borrowed.clear()
-        self.filled = self.planned = to_row
-        self.attempt += 1
-
-    def _rows(self, start: int, end: int) -> Columns:
-        rows = slice(start - self.first_row, end - self.first_row)
-        return tuple(column[rows] for column in self.columns)
+    def _cut(self, piece: Piece, name: str) -> np.ndarray:
+        run, start, end = piece
+        values = run.columns[name][start - run.first_row : end - run.first_row]
+        if name in ("token_ids", "logprobs"):  # the lender's k may be wider
+            return values[:, : 1 + self.prompt.output.top_k]
+        return values

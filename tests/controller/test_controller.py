@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from admission.controller.budget import Budget
-from admission.controller.claims import Claim, Demand, Ticket
 from admission.controller.controller import MAX_FAILURES_IN_PLACE, Controller
 from admission.controller.plan import StepReport
+from admission.controller.record import Claim, Demand, Record
 from admission.cost.sampler import SamplerShape, Sampling
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Output, Shapes
@@ -34,8 +34,8 @@ class Bench:
         self.rows_left = {}
 
     def add(self, req_id, rows=0, top_k=1, sampling=Sampling()):  # noqa: B008
-        demand = Demand(sampling, (Output(top_k),) if rows else ())
-        self.controller.admit(req_id, Ticket(demand, arrival=len(self.rows_left)))
+        demand = Demand(sampling, Output(top_k) if rows else None)
+        self.controller.admit(req_id, Record(demand, arrival=len(self.rows_left)))
         self.rows_left[req_id] = rows
 
     def step(self):
@@ -57,7 +57,7 @@ class Bench:
         return {claim.req_id: claim.scoring_rows for claim in granted}, plan
 
     def decisions(self, req_id):
-        return set(self.controller.tickets[req_id].decisions) - {"admit"}
+        return set(self.controller.records[req_id].decisions) - {"admit"}
 
 
 @pytest.mark.parametrize(

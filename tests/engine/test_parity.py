@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
+import admission
 from tests.support import (
     assert_same_outputs,
     core_of,
@@ -14,7 +15,9 @@ from tests.support import (
     metric,
     plain,
     random_tokens,
+    reuse_every_token,
     scoring,
+    seal,
     set_policy,
     stock_outputs,
 )
@@ -51,6 +54,8 @@ def assert_parity(model, requests=MIXED, stock_changes=None, **options):
     options = SMALL | options
     expected = stock_outputs(model, prompts, params, **options | (stock_changes or {}))
     with guarded(model, **options) as llm:
+        seal(llm)
+        reuse_every_token(llm)
         for policy in (SPLITTING, "", "cache: {size: 0}"):
             set_policy(llm, policy)
             assert_same_outputs(generate(llm, prompts, params), expected)
@@ -155,6 +160,6 @@ def test_it_stands_aside_for_a_pooling_model(models):
     vectors = []
     for start in (engine, guarded):
         with start(models("llama"), runner="pooling") as llm:
-            assert "Admission" not in type(core_of(llm).scheduler).__name__
+            assert not isinstance(core_of(llm).scheduler, admission.Scheduler)
             vectors.append(llm.embed([STEM], use_tqdm=False)[0].outputs.embedding)
     assert vectors[0] == vectors[1]

@@ -20,16 +20,19 @@ cache: {{size: {rng.choice([0, "20KiB", "1MiB", "1MiB"])}}}
 
 
 def random_engine(rng):
-    return BareEngine(
+    engine = BareEngine(
         random_policy(rng),
+        sealed=rng.random() < 0.5,
         blocks=rng.choice([20, 40, 1000]),
         async_scheduling=rng.random() < 0.7,
         scheduling_policy=rng.choice(["fcfs", "priority"]),
         max_num_batched_tokens=rng.choice([64, 512]),
     )
+    engine.scheduler.lender.step_tokens = rng.choice([0, 400])
+    return engine
 
 
-def add_random_request(rng, engine, req_id):
+def add_random_request(rng, engine, req_id, call=None):
     """Returns its prompt, its k and its first row."""
     length = rng.choice([2, 16, 17, 33, 48, 49, rng.randint(2, 200)])
     prompt = rng.choice(STEMS)[:length] + rng.choices(
@@ -40,7 +43,7 @@ def add_random_request(rng, engine, req_id):
     params = plain(tokens)
     if top_k is not None:
         params = scoring(top_k, max_tokens=tokens, prompt_logprob_start=start)
-    engine.add(req_id, prompt, params, priority=rng.randrange(3))
+    engine.add(req_id, prompt, params, call, priority=rng.randrange(3))
     return prompt, top_k, start
 
 
@@ -78,10 +81,13 @@ def test_answers_stay_right_through_failures_aborts_and_new_weights(seed):
     rng = random.Random(seed)
     engine, asked, aborted = random_engine(rng), {}, set()
     scheduler = engine.scheduler
+    call, weights = "first", 0
     for _ in range(150):
         for _ in range(rng.choice([0, 0, 0, 1, 4])):
             req_id = str(len(asked))
-            asked[req_id] = (*add_random_request(rng, engine, req_id), engine.weights)
+            if rng.random() < 0.5:  # or else it is a later prompt of the same call
+                call, weights = req_id, engine.weights
+            asked[req_id] = (*add_random_request(rng, engine, req_id, call), weights)
         match rng.randrange(40):
             case 0 | 1:
                 engine.failures += [rng.choice(["scoring", "sampling"])] * rng.randint(
@@ -96,8 +102,10 @@ def test_answers_stay_right_through_failures_aborts_and_new_weights(seed):
                 engine.headroom = rng.choice([0, 1 << 20, 1 << 30])
             case 6:
                 engine.weights += 1
-                if rng.random() < 0.5:
-                    scheduler.weights_changed()
+                # Only a call to the workers can change a sealed engine's model.
+                if scheduler.lender.is_sealed or rng.random() < 0.5:
+                    scheduler.lender.unseal("of a test")
+                    scheduler.model_changed()
             case 7:
                 scheduler.reset_prefix_cache(reset_running_requests=rng.random() < 0.5)
         engine.step()

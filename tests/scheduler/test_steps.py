@@ -104,6 +104,16 @@ def test_waiting_past_the_limit_is_a_503_before_any_prefill():
     engine.add("b", B, scoring())
     assert run(engine) == [{"a": 100}, {"a": 100}, {"a": 50}]
     assert engine.errors["b"].retryable
+    assert "scoring.max_rows_per_step" in engine.errors["b"].message
+    assert "memory" not in engine.errors["b"].message
+
+
+def test_waiting_too_long_for_memory_says_so():
+    engine = BareEngine("memory: {budget: 1MiB}\nqueue: {max_wait: 0}")
+    engine.add("a", A, scoring(1000))
+    engine.add("b", B, scoring(1000))
+    run(engine)
+    assert "of the 1 MiB that a step may use" in engine.errors["b"].message
 
 
 def test_siblings_in_one_step_compute_their_prefix_once():
@@ -167,11 +177,10 @@ def test_a_step_looks_at_few_of_many_waiting_siblings():
 
 
 def test_plain_steps_carry_no_plan():
-    engine, planned = BareEngine(), 0
+    engine = BareEngine()
     engine.add("a", B, plain(100))
     while engine.step():
-        planned += engine.last_plan is not None
-    assert planned == 4  # each reads the headroom
+        assert engine.last_plan is None
 
 
 def test_a_hand_made_config_with_no_worker_is_bounded_by_the_budget(

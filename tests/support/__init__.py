@@ -10,7 +10,16 @@ from tests.support.answers import (
     scoring,
     stock_outputs,
 )
-from tests.support.engines import core_of, engine, finish, guarded, set_policy, submit
+from tests.support.engines import (
+    core_of,
+    engine,
+    finish,
+    guarded,
+    reuse_every_token,
+    seal,
+    set_policy,
+    submit,
+)
 from tests.support.launch import FLAG, MIB
 from tests.support.models import lora_folder, model_folder, narrow_model
 from tests.support.reference import random_tokens, reference_logprobs
@@ -35,7 +44,9 @@ __all__ = [
     "plain",
     "random_tokens",
     "reference_logprobs",
+    "reuse_every_token",
     "scoring",
+    "seal",
     "server",
     "set_policy",
     "stock_outputs",

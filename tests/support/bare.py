@@ -21,8 +21,9 @@ from admission.engine.messages import (
     column_key,
     plan_in,
 )
-from admission.engine.scheduler.demands import shapes_from_config
 from admission.engine.settings import settings_of
+from admission.engine.startup import shapes_from_config
+from admission.engine.tags import Tags, set_tags
 from admission.policy import parse_policy
 from tests.support.engines import core_of, engine
 from tests.support.models import model_folder
@@ -58,20 +59,31 @@ def scheduler_for(config, blocks=1000):
     )
 
 
+def checksums(prompt, running=0):
+    """A number for each prefix."""
+    return [running := zlib.crc32(token.to_bytes(4), running) for token in prompt]
+
+
 def true_scores(prompt, weights=0):
     """A number for each row that depends on all that a real score would."""
-    checksums, running = [], weights
-    for token in prompt:
-        running = zlib.crc32(token.to_bytes(4), running)
-        checksums.append(running % 2**20)
-    return checksums[1:]
+    return [checksum % 2**20 for checksum in checksums(prompt, weights)[1:]]
 
 
 class BareEngine:
-    """Steps as `EngineCore` does, with as many in flight."""
+    """Steps as `EngineCore` does, with as many in flight.
+
+    Its KV cache holds, for each token, a checksum of the prefix and the oldest
+    weights that went into it. A step asserts the first, and scores by the second.
+    """
 
     def __init__(
-        self, policy="", headroom=1 << 30, blocks=1000, plugin=True, **options
+        self,
+        policy="",
+        headroom=1 << 30,
+        blocks=1000,
+        plugin=True,
+        sealed=False,
+        **options,
     ):
         if plugin:
             options["scheduler_cls"] = "admission.Scheduler"
@@ -81,7 +93,10 @@ class BareEngine:
                 headroom, 0, shapes_from_config(self.config)
             )
             settings.policy_source.policy = parse_policy(policy.encode(), origin="test")
+            settings.core_is_in_process = not sealed
         self.scheduler = scheduler_for(self.config, blocks)
+        if plugin:
+            self.scheduler.lender.step_tokens = 400  # as for 8B on an H100
         self.headroom = headroom
         self.weights = 0
         # What the next steps that have a plan fail at: None, "scoring" or "sampling".
@@ -89,13 +104,18 @@ class BareEngine:
         self.scores, self.errors, self.finished = {}, {}, []
         self.computed_tokens = 0
         self.last_plan = None
-        self._prompts = {}
+        self._prompts, self._checksums = {}, {}
+        self._kv = np.zeros((blocks, BLOCK_SIZE, 2), np.int64)
         self._in_flight = deque()
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
 
-    def add(self, req_id, prompt, params, **options):
+    def add(self, req_id, prompt, params, call=None, **options):
         self._prompts[req_id] = prompt
+        new_tokens = [NEW_TOKEN] * params.max_tokens
+        self._checksums[req_id] = np.array(checksums([*prompt, *new_tokens]))
+        if call:
+            set_tags(params := params.clone(), Tags(call))
         self.scheduler.add_request(
             Request(req_id, prompt, params, None, block_hasher=self._hasher, **options)
         )
@@ -134,12 +154,31 @@ class BareEngine:
         )
         tokens = [[] if requests[i].is_prefill_chunk else [NEW_TOKEN] for i in req_ids]
         output = ModelRunnerOutput(req_ids=req_ids, sampled_token_ids=tokens)
+        weights = self._forward(scheduled)
         self.last_plan = plan_in(scheduled)
         if self.last_plan:
-            self._follow(self.last_plan, output)
+            self._follow(self.last_plan, weights, output)
         return output
 
-    def _follow(self, plan, output):
+    def _forward(self, scheduled):
+        """Gives the oldest weights in each request's KV."""
+        if copies := scheduled.kv_cache_block_copies:
+            sources, destinations = map(list, zip(*copies, strict=True))
+            assert not {*sources} & {*destinations}  # as vLLM does on a GPU
+            self._kv[destinations] = self._kv[sources]
+        kv, oldest = self._kv.reshape(-1, 2), {}
+        for req_id, tokens in scheduled.num_scheduled_tokens.items():
+            end = self.scheduler.requests[req_id].num_computed_tokens
+            (blocks,) = self.scheduler.kv_cache_manager.get_block_ids(req_id)
+            slots = np.add.outer(BLOCK_SIZE * np.array(blocks), range(BLOCK_SIZE))
+            read, written = np.split(slots.ravel()[:end], [end - tokens])
+            oldest[req_id] = kv[read, 1].min(initial=self.weights).item()
+            kv[written, 0] = self._checksums[req_id][end - tokens : end]
+            kv[written, 1] = oldest[req_id]
+            assert (kv[read, 0] == self._checksums[req_id][: end - tokens]).all()
+        return oldest
+
+    def _follow(self, plan, weights, output):
         failure = self.failures.popleft() if self.failures else None
         tensors = output.prompt_token_id_logprobs_dict
         for index, job in enumerate(plan.jobs if failure != "scoring" else ()):
@@ -147,7 +186,7 @@ class BareEngine:
                 [
                     score
                     for req_id, start, end in job.spans
-                    for score in true_scores(self._prompts[req_id], self.weights)[
+                    for score in true_scores(self._prompts[req_id], weights[req_id])[
                         start:end
                     ]
                 ]
@@ -184,8 +223,7 @@ class BareEngine:
     def assert_at_rest(self):
         scheduler = self.scheduler
         scheduler.tick()
-        assert not (scheduler.controller.tickets or scheduler.controller._demands)
-        assert not (scheduler._sheets or scheduler._reuses or scheduler._leaders)
+        assert not (scheduler.controller.records or scheduler.controller._demands)
         assert not scheduler._steps_in_flight
         assert not scheduler.controller._waiting
         assert scheduler.kv_cache_manager.usage == 0

@@ -58,6 +58,16 @@ def core_of(llm):
     return llm.llm_engine.engine_core.engine_core
 
 
+def seal(llm):
+    """Reuse as an engine in a process of its own does, while a test can reach in."""
+    core_of(llm).scheduler.lender.is_sealed = True
+
+
+def reuse_every_token(llm):
+    """A test's model is so small that no wait or copy would be worth its time."""
+    core_of(llm).scheduler.lender.step_tokens = 0
+
+
 def set_policy(llm, text):
     """What an edit to the file leads to, without the seconds that it takes."""
     scheduler = core_of(llm).scheduler

@@ -1,5 +1,9 @@
 """What users add to vLLM, in a module that its processes can import by name."""
 
+import threading
+import time
+from pathlib import Path
+
 from safetensors.torch import load_file
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -32,6 +36,18 @@ class OwnSchedulerOnOurs(CountsSteps, admission.Scheduler):
 class WeightLoader:
     def load_from(self, path):
         self.model_runner.model.load_weights(load_file(path).items())
+
+    def load_as_files_appear(self, folder):
+        """As a trainer's receiver does: from a thread, with no word to the engine."""
+
+        def watch():
+            while Path(folder).exists():
+                for link in Path(folder).iterdir():
+                    self.load_from(link)
+                    link.unlink()
+                time.sleep(0.005)
+
+        threading.Thread(target=watch, daemon=True).start()
 
 
 class ForcesOneToken(LogitsProcessor):

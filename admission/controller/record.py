@@ -1,4 +1,4 @@
-"""What requests ask of a step."""
+"""What we know of a request, and what it asks of a step."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from admission.cost.sampler import Sampling
 from admission.cost.step import Load, Output
+from admission.reuse.sheet import ScoreSheet
 
 
 @dataclass(frozen=True)
@@ -13,15 +14,16 @@ class Demand:
     """What each of a request's rows costs. Many requests share one."""
 
     sampling: Sampling = Sampling()  # noqa: RUF009 (immutable)
-    outputs: tuple[Output, ...] = ()
+    # None if it has no prompt rows to score.
+    output: Output | None = None
 
     @cached_property
     def top_k(self) -> int:
-        return max((output.top_k for output in self.outputs), default=0)
+        return self.output.top_k if self.output else 0
 
     @cached_property
     def row_bytes(self) -> int:
-        return sum(output.bytes_for(1) for output in self.outputs)
+        return self.output.bytes_for(1) if self.output else 0
 
     def added_to(self, load: Load, sample_rows: int, scoring_rows: int) -> Load:
         return Load(
@@ -34,16 +36,19 @@ class Demand:
 
 
 @dataclass(slots=True)
-class Ticket:
-    """A request, from its arrival to its end."""
+class Record:
+    """All that we know of one request, from its arrival to its end."""
 
     demand: Demand
-    # The fewest scoring rows with which the model can take a step.
-    min_rows: int = 1
     priority: int = 0
     arrival: float = 0.0
+    # Set until its scores have been sent.
+    sheet: ScoreSheet | None = None
+    # The fewest scoring rows with which the model can take a step.
+    min_rows: int = 1
+    # The actions that have been counted for it.
     decisions: tuple[str, ...] = ()
-    # Where its steps have been failing, and how many have.
+    # The position at which its steps have been failing, and how many have.
     failures: tuple[int, int] = (0, 0)
 
 

@@ -1,0 +1,450 @@
+"""`admission.Scheduler`: vLLM's scheduler, under a memory budget and with reuse."""
+
+import time
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from admission import headroom
+from admission.controller import refusals
+from admission.controller.plan import StepPlan, StepReport
+from admission.controller.record import Claim
+from admission.cost.host import engine_host_bytes
+from admission.cost.step import stock_step_bytes
+from admission.engine import messages, startup, translate, versions
+from admission.engine.kv_blocks import KVBlocks
+from admission.metrics.tally import Tally
+from admission.reuse.run import Run
+from admission.reuse.sheet import Loan, ScoreSheet
+
+# A step stops looking once it has passed over this many waiting requests, so
+# that its time does not grow with the queue.
+MAX_PASSED_OVER = 256
+
+
+class Step(NamedTuple):
+    """What we keep of a step until its output returns."""
+
+    plan: StepPlan
+    # The run of each scoring request. It outlives an abort, as others may await it.
+    runs: dict[str, Run]
+    # Those whose prompt ends here: their scores must leave with the first new token.
+    finishing: list[str]
+    # In observe mode, the estimate for vLLM's own sampling stage.
+    stock_bytes: int = 0
+
+
+class Scheduler(VllmScheduler):
+    """Keeps each step's sampling stage within the memory that is really free.
+
+    vLLM still chooses what runs. Where its choice would not fit, a step gets
+    smaller chunks; failing that, a prompt is split or decodes take turns; failing
+    that, a request is deferred while others pass it. The oldest request is never
+    deferred for long. Only a request that could not be served alone, or has
+    waited past `queue.max_wait`, is refused.
+
+    A scoring request resumes where it parts from a prompt that is already scored.
+
+    Observe mode makes and counts the same decisions, and applies none.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return object.__new__(startup.on_top_of_base(cls, *args, **kwargs))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._settings = settings = startup.settings_for(self.vllm_config)
+        self._enforces = settings.policy_source.policy.mode == "enforce"
+        # With no profile the worker has vLLM's scorer, which joins its own rows.
+        self._joins_rows = self._enforces and settings.profile is not None
+        self.tally = Tally()
+        self.controller = startup.build_controller(self, settings)
+        self._records = self.controller.records
+        self._kv = KVBlocks(self)
+        self.lender = startup.build_lender(self, settings, self._kv.ledger)
+        self._host_bytes = headroom.free_host_bytes()
+        # By the id of their output, which is pickled and so cannot carry them.
+        self._steps_in_flight: dict[int, Step] = {}
+        self._vllm_clip = getattr(super(), versions.CLIP_CHUNK)
+        self._vllm_plan_items = getattr(super(), versions.PLAN_ENCODER_INPUTS)
+
+        # The rest holds only while a step is being scheduled.
+        self._is_plain, self._is_capped = True, False
+        self._passed_over = 0
+        # Scoring requests' chunks, as (request, start, end), before their allocation.
+        self._chunks: list[tuple[Request, int, int]] = []
+
+    # Requests come and go.
+
+    def add_request(self, request: Request) -> None:
+        is_new = request.request_id not in self.requests
+        if not self.requests and self._settings.profile is None:
+            self.tick()  # no engine core does it for us
+        super().add_request(request)
+        if is_new:
+            self._track(request)
+
+    def _update_request_as_session(self, session: Request, update: Any) -> bool:
+        if updated := super()._update_request_as_session(session, update):
+            self._untrack(session)
+            self._track(session)
+        return updated
+
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super()._preempt_request(request, *args, **kwargs)
+        if (sheet := self._sheet(request)) and sheet.run:
+            sheet.run.is_running = False
+            if not self._joins_rows:
+                sheet.start_over()
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self._untrack(request)
+        held = self._kv.unhashed_blocks(request) if self._joins_rows else ()
+        result = super()._free_request(request, *args, **kwargs)
+        self._kv.evict_last(held)
+        return result
+
+    def _track(self, request: Request) -> None:
+        record = translate.record_for(request, self, self.lender)
+        self.controller.admit(request.request_id, record)
+        if sheet := record.sheet:
+            # The host gate refuses sooner, but not every front end has one.
+            rows = sheet.prompt.end_row - sheet.prompt.first_row
+            needed = engine_host_bytes(rows, record.demand.top_k)
+            if needed > self._host_bytes:
+                refusal = refusals.result_too_large(needed, self._host_bytes)
+                self.controller.refuse(request.request_id, refusal)
+        self._fail_refused()
+
+    def _untrack(self, request: Request) -> None:
+        if request.request_id in self._records:
+            self.controller.forget(request.request_id)
+
+    def _sheet(self, request: Request) -> ScoreSheet | None:
+        record = self._records.get(request.request_id)
+        return record.sheet if record else None
+
+    # A step is scheduled.
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        num_reqs = min(len(self.requests), self.max_num_running_reqs)
+        sample_rows = num_reqs * (1 + self.num_spec_tokens)
+        if self.controller.is_plain(sample_rows):
+            return super().schedule(*args, **kwargs)
+
+        self._is_plain, self._passed_over = False, 0
+        most_tokens = self.max_num_scheduled_tokens
+        self._is_capped = not self.controller.has_room(sample_rows, most_tokens)
+        if self._is_capped:
+            self.controller.open_step(translate.running_claims(self, self._records))
+        max_num_active_reqs: int = self.max_num_active_reqs
+        try:
+            output = super().schedule(*args, **kwargs)  # calls the hooks below
+            if output.num_scheduled_tokens:
+                self._plan_step(output)
+        finally:
+            self.max_num_active_reqs: int = max_num_active_reqs
+            self._is_plain, self._is_capped, self._chunks = True, False, []
+        self._fail_refused()
+        return output
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        """Whether a waiting request may be tried. If so, find what it can borrow."""
+        if not super()._handle_blocked_waiting_request(request):
+            return False
+        if self._enforces and request.request_id in self.grammar_compile_error_reqs:
+            return False  # it has been refused
+        if self._is_plain or (sheet := self._sheet(request)) is None:
+            return True
+        if request.num_stale_output_tokens and not request.drop_stale_output:
+            return True  # vLLM holds it back until its last step has returned
+
+        self._lend_allocated_chunks()
+        num_waiting = len(self.requests) - len(self.running)
+        loan = self.lender.offer(sheet, self.current_step, num_waiting)
+        if not self._joins_rows:
+            sheet.would_skip = 0 if self._enforces else loan.later_position
+            loan = Loan(sheet.next_row)
+        if loan.is_worth_waiting:
+            self.controller.end_wait(request.request_id)  # no longer for memory
+            self._pass_over()
+            return False
+        sheet.loan = loan
+        return True
+
+    def _get_local_prefix_cache_hit(self, request: Request, *args: Any) -> Any:
+        sheet = None if self._is_plain else self._sheet(request)
+        if sheet is None or not self._joins_rows:
+            return super()._get_local_prefix_cache_hit(request, *args)
+        return self._kv.longest_hit(request, sheet, self.lender.too_old(sheet), *args)
+
+    # vLLM rounds a chunk down three times: to Mamba blocks, to multimodal items, and
+    # to its own alignment. Our cap goes before each, so that it breaks none of them.
+
+    def _mamba_block_aligned_split(
+        self, request: Request, num_tokens: int, *hits: int, **named_hits: int
+    ) -> int:
+        if self._is_capped:
+            position = request.num_computed_tokens + sum([*hits, *named_hits.values()])
+            # A 0 here would end the scan of the queue, while the last hook skips one.
+            num_tokens = self._cap(request, position, num_tokens) or num_tokens
+        return super()._mamba_block_aligned_split(
+            request, num_tokens, *hits, **named_hits
+        )
+
+    def _plan_encoder_inputs(
+        self, request: Request, position: int, num_tokens: int, *args: Any, **kw: Any
+    ) -> Any:
+        if self._is_capped:
+            num_tokens = self._cap(request, position, num_tokens)
+        return self._vllm_plan_items(request, position, num_tokens, *args, **kw)
+
+    def _clip_prefill_chunk_end(
+        self, request: Request, position: int, num_tokens: int
+    ) -> int:
+        if self._is_plain:
+            return self._vllm_clip(request, position, num_tokens)
+        if self._is_capped:
+            num_tokens = self._cap(request, position, num_tokens)
+        num_tokens = self._vllm_clip(request, position, num_tokens)
+        if num_tokens and self._sheet(request):
+            self._chunks.append((request, position, position + num_tokens))
+        return num_tokens
+
+    if versions.IS_0_35:  # which has other names for them
+        _try_schedule_encoder_inputs = _plan_encoder_inputs
+        _reserve_prefill_lookahead = _clip_prefill_chunk_end
+
+    def _cap(self, request: Request, position: int, num_tokens: int) -> int:
+        """How many of these tokens the controller lets the request have."""
+        if num_tokens <= 0:
+            return num_tokens
+        claim = translate.claim_of(request, self._sheet(request), position, num_tokens)
+        rows = self.controller.grant(claim)
+        if rows == claim.scoring_rows or not self._enforces:
+            return num_tokens
+        if rows is not None:
+            return claim.first_row + rows - position
+        if request.status != RequestStatus.RUNNING:
+            self._pass_over()
+        return 0
+
+    def _pass_over(self) -> None:
+        self._passed_over += 1
+        if self._passed_over >= MAX_PASSED_OVER:
+            self.max_num_active_reqs = 0  # ends vLLM's scan of the queue
+
+    def _lend_allocated_chunks(self) -> None:
+        """Let a request borrow from those that are ahead of it in this very step."""
+        for request, start, end in self._chunks:
+            if self._kv.was_allocated(request, self._sheet(request)):
+                self._advance(request, start, end)
+        self._chunks.clear()
+
+    def _advance(self, request: Request, start: int, end: int) -> Run:
+        """A scoring request computes positions [start, end) in this step."""
+        sheet = self._sheet(request)
+        assert sheet is not None
+        if sheet.loan:
+            borrowed_rows = sum(piece.end - piece.start for piece in sheet.loan.pieces)
+            self.tally.count("scored_rows", "cache", amount=borrowed_rows)
+            skipped = 0 if request.num_preemptions else max(start, sheet.would_skip)
+            self.tally.count("prompt_tokens", "reuse", amount=skipped)
+            self.lender.admit(sheet, self.current_step)
+        run = sheet.run
+        assert run is not None
+        if end > run.scheduled:
+            run.scheduled, run.last_scheduled = end, self.current_step
+            computed = min(end, sheet.num_prompt_tokens) - max(start, sheet.would_skip)
+            self.tally.count("prompt_tokens", "computed", amount=max(computed, 0))
+            if run.is_lent:
+                self._kv.follow(request, run, start, self.current_step)
+        return run
+
+    def _plan_step(self, output: SchedulerOutput) -> None:
+        """Tell the workers how to sample and score what vLLM has scheduled."""
+        claims: list[Claim] = []
+        runs: dict[str, Run] = {}
+        finishing: list[str] = []
+        for req_id, num_tokens in output.num_scheduled_tokens.items():
+            request, sheet = self.requests[req_id], self._records[req_id].sheet
+            end = request.num_computed_tokens
+            claim = translate.claim_of(request, sheet, end - num_tokens, num_tokens)
+            if drafts := output.scheduled_spec_decode_tokens.get(req_id):
+                claim = claim._replace(sample_rows=1 + len(drafts))
+            claims.append(claim)
+            if sheet and claim.is_prefill:
+                run = runs[req_id] = self._advance(request, end - num_tokens, end)
+                sheet.add_own_rows(run, claim.scoring_rows)
+                if end >= request.num_prompt_tokens:
+                    finishing.append(req_id)
+        self._kv.keep_copied_blocks()
+
+        stock_bytes = 0
+        if self._enforces:
+            plan = self.controller.plan(claims)
+            jobs = tuple(translate.with_inputs(job, runs) for job in plan.jobs)
+            plan = replace(plan, jobs=jobs)
+        else:
+            plan = self.controller.observe(claims, self._is_capped)
+            tokens = output.total_num_scheduled_tokens
+            stock_bytes = stock_step_bytes(self.controller.shapes, plan.load, tokens)
+            self.controller.warn_if_at_risk(stock_bytes)
+        if not self._joins_rows:
+            self.tally.count("scored_rows", "computed", amount=plan.load.scoring_rows)
+        if self._settings.profile and self.controller.is_tight(plan.load):
+            messages.send_plan(output, plan)
+        self._steps_in_flight[id(output)] = Step(plan, runs, finishing, stock_bytes)
+
+    # A step returns.
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> Any:
+        output = model_runner_output
+        step = self._steps_in_flight.pop(id(scheduler_output), None)
+        report = messages.take_report(output)
+        if report:
+            if step and step.stock_bytes:
+                report = report._replace(estimated_bytes=step.stock_bytes)
+            self.controller.learn(report)
+        if output.kv_connector_output and output.kv_connector_output.invalid_block_ids:
+            self._distrust_borrowed_kv()
+        if step and self._joins_rows:
+            self._store_rows(step, output)
+            for req_id in step.finishing:
+                self._hand_over_scores(req_id, step.runs[req_id], output)
+        if report and report.sampling_failed:
+            self._drop_tokens(output, is_floor=bool(step and step.plan.is_floor))
+
+        outputs = super().update_from_output(scheduler_output, output)
+        for req_id in step.finishing if step else ():
+            request = self.requests.get(req_id)
+            if request and request.num_output_tokens and self._sheet(request):
+                self._end_scoring(request)
+        return outputs
+
+    def _store_rows(self, step: Step, output: ModelRunnerOutput) -> None:
+        for index, job in enumerate(step.plan.jobs):
+            columns = messages.take_columns(output, index, job.output)
+            if columns and translate.has_nan(columns):
+                self.lender.tree.clear()  # or each borrower would have to be redone
+            for span, rows in job.span_rows():
+                run = step.runs[span.req_id]
+                if run.has_failed:
+                    continue
+                if columns:
+                    run.fill({name: values[rows] for name, values in columns.items()})
+                    self.tally.count(
+                        "scored_rows", "computed", amount=span.end - span.start
+                    )
+                    continue
+                run.has_failed = True
+                if request := self._request_on(span.req_id, run):
+                    self._redo_after_failure(request, run.filled, step.plan.is_floor)
+
+    def _hand_over_scores(
+        self, req_id: str, run: Run, output: ModelRunnerOutput
+    ) -> None:
+        """Give vLLM a prompt's scores, if they are whole and sound."""
+        if (request := self._request_on(req_id, run)) is None:
+            return
+        sheet = self._sheet(request)
+        assert sheet is not None
+        if sheet.drop_failed_rows():  # a lender's step failed
+            self._redo(request)
+            return
+        columns = sheet.joined()
+        # Masked attention spreads a NaN backwards, so it may be another prompt's.
+        if sheet.has_borrowed and translate.has_nan(columns):
+            self._redo_alone(request, sheet)
+        else:
+            messages.put_scores(output, request, columns)
+
+    def _request_on(self, req_id: str, run: Run) -> Request | None:
+        """The request, unless it has ended or been redone since it began this run."""
+        record = self._records.get(req_id)
+        is_current = record and record.sheet and record.sheet.run is run
+        return self.requests[req_id] if is_current else None
+
+    def _end_scoring(self, request: Request) -> None:
+        """Its scores have left with its first token. From now on it only decodes."""
+        self.controller.end_scoring(request.request_id)
+        request.prefix_cache_hit_limit = request.get_prefix_cache_hit_limit()
+
+    # Something went wrong in a step.
+
+    def _drop_tokens(self, output: ModelRunnerOutput, is_floor: bool) -> None:
+        """The sampler had no memory, so the step's tokens are placeholders."""
+        sampled = zip(output.req_ids, output.sampled_token_ids, strict=True)
+        for req_id, tokens in sampled:
+            if tokens and (request := self.requests.get(req_id)):
+                self._redo_after_failure(request, request.num_tokens, is_floor)
+
+    def _distrust_borrowed_kv(self) -> None:
+        """A connector failed to load some blocks, and steps may have read them."""
+        self.model_changed()
+        for request in list(self.requests.values()):
+            if (sheet := self._sheet(request)) and sheet.has_borrowed:
+                self._redo_alone(request, sheet)
+
+    def _redo_after_failure(
+        self, request: Request, position: int, is_floor: bool
+    ) -> None:
+        # A step that was already in flight when the last one failed does not count.
+        is_dropped = request.num_stale_output_tokens and request.drop_stale_output
+        if not request.is_finished() and not is_dropped:
+            self.controller.note_failure(request.request_id, position, is_floor)
+            self._fail_refused()
+        self._redo(request)
+
+    def _redo_alone(self, request: Request, sheet: ScoreSheet) -> None:
+        self._redo(request)
+        sheet.start_over()
+        sheet.may_borrow = False
+        if request.prefill_stats:  # so that it reports no cached tokens
+            request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
+
+    def _redo(self, request: Request) -> None:
+        """Preempt the request, and drop the tokens of its steps in flight."""
+        if request.status == RequestStatus.RUNNING:
+            self.running.remove(request)
+            self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        request.drop_stale_output = True
+        if sheet := self._sheet(request):
+            sheet.run = None
+
+    def _fail_refused(self) -> None:
+        # vLLM finishes these with their error once any step has returned.
+        for req_id, refusal in self.controller.take_refusals().items():
+            if self._enforces:
+                self.grammar_compile_error_reqs[req_id] = messages.request_error(
+                    refusal
+                )
+
+    # What the engine core tells us between steps.
+
+    def tick(self) -> None:
+        """Follow the policy file and refresh the gauges."""
+        source = self._settings.policy_source
+        if result := source.poll(self.controller.clock()):
+            self.tally.count("policy_reloads", result)
+            self.controller.policy = source.policy
+        self.lender.resize(self.controller.policy.cache.size)
+        self.tally.set("cache_bytes", self.lender.tree.used_bytes)
+        self.controller.set_gauges()
+
+    def note_headroom(self, headroom_bytes: int) -> None:
+        self.controller.learn(StepReport(headroom_bytes))
+
+    def model_changed(self) -> None:
+        """Nothing that was scored before now may be borrowed."""
+        self.lender.forget(self.current_step)
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        self.model_changed()
+        return super().reset_prefix_cache(*args, **kwargs)

@@ -1,0 +1,136 @@
+"""Building the scheduler's class, and the plain objects that it owns."""
+
+import copy
+import functools
+import logging
+import time
+from typing import Any
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
+
+from admission.controller.budget import Budget
+from admission.controller.controller import Controller
+from admission.cost.sampler import SamplerShape
+from admission.cost.scoring import HeadShape
+from admission.cost.step import Shapes
+from admission.engine import seal
+from admission.engine.settings import (
+    Settings,
+    attach_settings,
+    policy_path,
+    settings_of,
+)
+from admission.policy.sizes import format_size
+from admission.policy.source import PolicySource
+from admission.reuse.blocks import BlockLedger
+from admission.reuse.lender import Lender
+
+logger = logging.getLogger("vllm.admission")
+
+# Parameters times tokens that a device gets through in the time that even the
+# smallest step takes. An H100's step takes 10 ms, in which an 8B model does 400 tokens.
+_WORK_PER_STEP = {"cuda": 3e12, "cpu": 3e9}
+# On a smaller model a token costs more than its parameters suggest.
+_MOST_STEP_TOKENS = 2048
+
+
+def settings_for(vllm_config: VllmConfig) -> Settings:
+    """The config's settings. One that did not come from `EngineArgs` gets them now."""
+    if settings := settings_of(vllm_config):
+        return settings
+    if envs.VLLM_PLUGINS is not None and "admission" not in envs.VLLM_PLUGINS:
+        raise RuntimeError(
+            "admission.Scheduler needs its plugin, which VLLM_PLUGINS hides: "
+            'add "admission" to that list'
+        )
+    settings = Settings(PolicySource(policy_path()))
+    attach_settings(vllm_config, settings)
+    return settings
+
+
+def on_top_of_base(ours: type, *args: Any, **kwargs: Any) -> type:
+    """Our class, extending the scheduler that vLLM or the user would have had."""
+    vllm_config = kwargs["vllm_config"] if "vllm_config" in kwargs else args[0]
+    choice = copy.copy(vllm_config.scheduler_config)
+    choice.scheduler_cls = settings_for(vllm_config).base_scheduler_cls
+    base = choice.get_scheduler_cls()
+    if not issubclass(base, VllmScheduler):
+        raise TypeError(
+            f"vllm-admission extends vLLM's Scheduler, and {base.__qualname__} "
+            "is not a subclass of it"
+        )
+    # Some schedulers' `__new__` swaps in a subclass for async scheduling.
+    return _subclass_of_both(ours, type(base.__new__(base, *args, **kwargs)))
+
+
+@functools.cache
+def _subclass_of_both(ours: type, base: type) -> type:
+    if issubclass(ours, base):
+        return ours
+    return type(f"Admission{base.__name__}", (ours, base), {})
+
+
+def build_controller(scheduler: Any, settings: Settings) -> Controller:
+    parallel = scheduler.parallel_config
+    is_launched = parallel.distributed_executor_backend == "external_launcher"
+    # There each rank has a scheduler, and all must decide alike: time stands still.
+    clock = (lambda: 0.0) if is_launched and parallel.world_size > 1 else time.monotonic
+
+    if profile := settings.profile:
+        shapes = profile.shapes
+        budget = Budget(profile.headroom_bytes, profile.reserve_bytes)
+    else:
+        shapes, budget = shapes_from_config(scheduler.vllm_config), Budget()
+    policy = settings.policy_source.policy
+    controller = Controller(shapes, policy, budget, scheduler.tally, clock)
+    if profile:
+        logger.info(
+            "vllm-admission: %s mode, %s of headroom, %s a step, chunks of %d rows "
+            "through %s, async scheduling %s",
+            policy.mode,
+            format_size(int(budget.headroom_bytes)),
+            format_size(int(controller.budget_bytes)),
+            controller.usual_chunk_rows(),
+            "the tiled scorer" if shapes.head.tiled else "compute_logits",
+            "on" if scheduler.scheduler_config.async_scheduling else "off",
+        )
+    else:
+        logger.warning(
+            "vllm-admission: no worker has reported, because the config did not "
+            "come from EngineArgs; only memory.budget bounds a step"
+        )
+    return controller
+
+
+def build_lender(scheduler: Any, settings: Settings, ledger: BlockLedger) -> Lender:
+    config = scheduler.vllm_config
+    cache_bytes = settings.policy_source.policy.cache.size
+    lender = Lender(ledger, cache_bytes, _step_tokens(config))
+    if cause := seal.why_open(config, settings.core_is_in_process):
+        lender.unseal(cause)
+    return lender
+
+
+def shapes_from_config(vllm_config: VllmConfig) -> Shapes:
+    """For a scheduler that has no worker to ask."""
+    model = vllm_config.model_config
+    vocab_size, itemsize = model.get_vocab_size(), model.head_dtype.itemsize
+    tp_size = vllm_config.parallel_config.tensor_parallel_size
+    device = vllm_config.device_config.device_type
+    return Shapes(
+        HeadShape(vocab_size, model.get_hidden_size(), itemsize, tp_size, device),
+        SamplerShape(vocab_size, itemsize, tp_size, device),
+        vllm_config.max_concurrent_batches,
+    )
+
+
+def _step_tokens(vllm_config: VllmConfig) -> int:
+    """Roughly how many tokens the model computes in the time that any step takes."""
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    # A transformer layer applies about 12 x hidden size squared parameters to a token.
+    parameters = 12 * model.get_hidden_size() ** 2 * model.get_total_num_hidden_layers()
+    work = _WORK_PER_STEP.get(vllm_config.device_config.device_type, 0)
+    tokens = work * parallel.tensor_parallel_size / max(parameters, 1)
+    return min(int(tokens), _MOST_STEP_TOKENS)
