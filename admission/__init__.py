@@ -3,16 +3,18 @@
 Importing this package imports neither vLLM nor torch.
 """
 
+import importlib
 from typing import Any
+
+_MODULES = {
+    "Scheduler": "admission.engine.scheduler",
+    "read_metrics": "admission.engine.stats",
+    "prompt_scores": "admission.engine.frontend.scores.api",
+    "prompt_scores_async": "admission.engine.frontend.scores.api",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Scheduler":
-        from admission.engine.scheduler import Scheduler
-
-        return Scheduler
-    if name == "read_metrics":
-        from admission.engine.stats import read_metrics
-
-        return read_metrics
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -1,210 +1,239 @@
 """Which calls may have results in host memory, and in what order."""
 
 import bisect
-import itertools
+import logging
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
-from admission.controller.refusals import Refusal
+from admission.controller.refusals import Refusal, result_too_large
 from admission.metrics.tally import Tally
 from admission.policy import Policy
 from admission.policy.sizes import format_size
 
+logger = logging.getLogger("vllm.admission")
+
 AUTO_SHARE = 0.25
-# For this long a waiting call lets anything that fits go past it.
-PATIENCE_SECONDS = 5.0
-# Keeps the work of one release constant, however long the queue.
+# A client that reads nothing for this long loses its place to calls that need it.
+STALL_SECONDS = 10.0
+# Keeps the work of one release constant. `review` reaches the other waiters.
 MAX_WAITERS_SCANNED = 128
+_READING_SECONDS = 1.0
 
-_ASK_FOR_LESS = "Ask for fewer logprobs, tokens or choices, or fewer prompts a call"
 
+class Call(Protocol):
+    """What the gate knows of a call."""
 
-@dataclass(eq=False)
-class Booking:
-    """One call's claim on the gate."""
+    needed_bytes: int
+    priority: int
+    arrived_at: float
+    # Since when a piece of its response has waited for the client, if one does.
+    sending_since: float | None
+    refusal: Refusal | None
 
-    # What its results are sure to take, and what to set aside for them. The two
-    # differ because nobody knows where a generation will stop.
-    needed_bytes: int = 0
-    expected_bytes: int = 0
-    priority: int = 0
-    # Called when a wait ends, whichever way.
-    wake: Callable[[], None] = lambda: None
-    refusal: Refusal | None = None
-    arrived_at: float = field(default=0.0, init=False)
+    def wake(self) -> None: ...
+
+    def disconnect(self) -> None: ...
 
 
 class HostGate:
-    """Admits whole calls while their results fit the host budget.
+    """Admits whole calls while their results fit in host memory.
 
-    A call takes all its bytes at once and never waits while it holds any, so
-    calls cannot deadlock. Waiters go by priority (lowest first), then by age.
-    Others pass the first of them freely for `PATIENCE_SECONDS`, and after that
-    only into room that it will not need, so only a higher priority can keep it
-    waiting for good. A call above this server's share of the budget runs alone.
+    A call that fits is admitted at once, whoever is waiting. It never waits while
+    it holds bytes, so calls cannot deadlock. Room that comes free is offered by
+    priority (lowest first), then by age.
+
+    The largest call in flight is not counted against an `auto` budget, so small
+    calls and a large one never keep each other out. A budget that the operator set
+    is strict: there, a call can wait for as long as smaller ones keep coming.
 
     In observe mode every call is admitted at once, and the rest is only counted.
     """
 
     def __init__(
-        self, policy: Policy, free_bytes: int, tally: Tally, servers: int = 1
+        self,
+        policy: Policy,
+        read_free_bytes: Callable[[], int],
+        tally: Tally,
+        servers: int = 1,
     ) -> None:
         self.policy = policy
         self.held_bytes = 0
-        self.waiting: list[Booking] = []
-        self._held: dict[Booking, int] = {}
-        self._free_bytes = free_bytes
+        self.waiting: list[Call] = []
+        self._held: dict[Call, int] = {}
+        self._read_free_bytes = read_free_bytes
+        # The memory that calls could fill, what they have filled included.
+        self._machine_bytes = 0
+        self._read_at = -math.inf
         self._tally = tally
         self._servers = servers
 
-    def enter(self, booking: Booking, now: float) -> None:
+    def holds(self, call: Call) -> bool:
+        return call in self._held
+
+    def enter(self, call: Call, now: float) -> None:
         """Admit, queue or refuse a new call."""
-        booking.arrived_at = now
-        if self._refuse_if_too_large(booking) and self._enforcing:
+        call.arrived_at = now
+        self._read_machine(now)
+        enforcing = self.policy.mode == "enforce"
+        if self._refuse_if_above(call, self._limit_bytes) and enforcing:
             return
-        if not self._enforcing:
-            if booking.refusal is None and not self._fits(booking, self.held_bytes):
-                self._count("defer")
-            self._hold(booking, self._claim_bytes(booking))
-            return
-        bisect.insort(self.waiting, booking, key=_order)
-        self._admit_waiters(now, newcomer=booking)
-        if not self.holds(booking):
+        fits = self._fits(call, self.held_bytes, self._largest_bytes())
+        if not fits and call.refusal is None:
             self._count("defer")
-
-    def grow(self, booking: Booking) -> None:
-        """Follow an admitted call's `needed_bytes`. It may be refused, never queued."""
-        extra_bytes = booking.needed_bytes - self._held[booking]
-        booking.expected_bytes = 0  # from here on, only what it does take counts
-        if booking.refusal or extra_bytes <= 0 or self._refuse_if_too_large(booking):
-            return
-        if self.held_bytes + extra_bytes > self._free_bytes:
-            self._refuse_for_now(booking, "host_memory", self._free_bytes)
+        if fits or not enforcing:
+            self._hold(call)
         else:
-            self._hold(booking, booking.needed_bytes)
+            bisect.insort(self.waiting, call, key=lambda c: (c.priority, c.arrived_at))
+            self._tally.set("waiting_calls", len(self.waiting))
 
-    def leave(self, booking: Booking, now: float) -> None:
+    def grow(self, call: Call, now: float) -> None:
+        """Follow an admitted call's `needed_bytes`. It may be refused, never queued."""
+        extra_bytes = call.needed_bytes - self._held[call]
+        self._read_machine(now)
+        if call.refusal or self._refuse_if_above(call, self._limit_bytes):
+            return
+        if not extra_bytes or self.held_bytes + extra_bytes <= self._machine_bytes:
+            self._hold(call)
+            return
+        self._refuse_for_now(call, "host_memory", self._machine_bytes)
+        if self.policy.mode == "enforce":
+            for stalled in self._stalled(now):
+                self._disconnect(stalled)
+
+    def check_alone(self, call: Call, now: float) -> None:
+        """For an offline batch, which has the machine to itself and holds nothing."""
+        self._read_machine(now)
+        if call.refusal is None:
+            self._refuse_if_above(call, self._machine_bytes)
+
+    def leave(self, call: Call, now: float) -> None:
         """Free whatever a call holds or waits for."""
-        if self.holds(booking):
-            self.held_bytes -= self._held.pop(booking)
+        if self.holds(call):
+            self.held_bytes -= self._held.pop(call)
             self._tally.set("host_bytes", self.held_bytes)
-        elif booking in self.waiting:
-            self._end_wait(booking, now)
-        self._admit_waiters(now)
+            self._admit(self.waiting[:MAX_WAITERS_SCANNED], now)
+        elif call in self.waiting:
+            self._end_wait(call, now)
 
     def review(self, now: float) -> None:
         """Apply the clock and the current policy to the calls that wait."""
+        self._read_machine(now)
+        self._admit(list(self.waiting), now)
         max_wait = self.policy.queue.max_wait
-        self._admit_waiters(now)
-        for booking in list(self.waiting):
-            if max_wait is not None and now - booking.arrived_at >= max_wait:
-                self._refuse_for_now(booking, "wait_limit", self._share_bytes)
-            if booking.refusal or self._refuse_if_too_large(booking):
-                self._end_wait(booking, now)
-        self._admit_waiters(now)
+        for call in list(self.waiting):
+            if max_wait is not None and now - call.arrived_at >= max_wait:
+                self._refuse_for_now(call, "wait_limit", self._share_bytes)
+            if call.refusal or self._refuse_if_above(call, self._limit_bytes):
+                self._end_wait(call, now)
 
-    def holds(self, booking: Booking) -> bool:
-        return booking in self._held
+        # One at a time, and only if their room would let some call in.
+        if stalled := self._stalled(now):
+            live = [size for call, size in self._held.items() if call not in stalled]
+            room = sum(live), max(live, default=0)
+            if any(self._fits(call, *room) for call in self.waiting):
+                self._disconnect(max(stalled, key=self._held.__getitem__))
 
-    @property
-    def _enforcing(self) -> bool:
-        return self.policy.mode == "enforce"
+    def _read_machine(self, now: float) -> None:
+        if now - self._read_at < _READING_SECONDS:
+            return
+        # Calls may have allocated anything from none to all of what they hold.
+        least = self._read_free_bytes()
+        most = least + self.held_bytes
+        self._machine_bytes = min(max(self._machine_bytes, least), most)
+        self._read_at = now
 
     @property
     def _limit_bytes(self) -> int:
         """The most that one call may take."""
         budget = self.policy.memory.host_budget
-        return self._free_bytes if budget is None else min(budget, self._free_bytes)
+        return (
+            self._machine_bytes if budget is None else min(budget, self._machine_bytes)
+        )
 
     @property
     def _share_bytes(self) -> int:
-        """The most that this server's calls may take side by side."""
+        """This server's part of the budget."""
         auto = self.policy.memory.host_budget is None
         return int(self._limit_bytes * (AUTO_SHARE if auto else 1)) // self._servers
 
-    def _claim_bytes(self, booking: Booking) -> int:
-        return max(booking.needed_bytes, min(booking.expected_bytes, self._limit_bytes))
+    def _largest_bytes(self) -> int:
+        return max(self._held.values(), default=0)
 
-    def _fits(self, booking: Booking, beside_bytes: int) -> bool:
-        total_bytes = beside_bytes + self._claim_bytes(booking)
-        return beside_bytes == 0 or total_bytes <= self._share_bytes
+    def _fits(self, call: Call, held_bytes: int, largest_bytes: int) -> bool:
+        total_bytes = held_bytes + call.needed_bytes
+        if total_bytes > self._limit_bytes:
+            return False
+        largest_bytes = max(largest_bytes, call.needed_bytes)
+        # With several servers, a call may fit a set budget but no server's part.
+        if self.policy.memory.host_budget is None or largest_bytes > self._share_bytes:
+            total_bytes -= largest_bytes
+        return total_bytes <= self._share_bytes
 
-    def _admit_waiters(self, now: float, newcomer: Booking | None = None) -> None:
-        first = None
-        for booking in list(itertools.islice(self.waiting, MAX_WAITERS_SCANNED)):
-            if not self._fits(booking, self.held_bytes):
-                first = first or booking
-            elif first is None or self._may_pass(booking, first, now):
-                self._hold(booking, self._claim_bytes(booking))
-                if booking is newcomer:
-                    self.waiting.remove(booking)
-                else:
-                    self._end_wait(booking, now)
+    def _admit(self, waiters: list[Call], now: float) -> None:
+        largest_bytes = self._largest_bytes() if waiters else 0
+        for call in waiters:
+            if self._fits(call, self.held_bytes, largest_bytes):
+                largest_bytes = max(largest_bytes, call.needed_bytes)
+                self._hold(call)
+                self._end_wait(call, now)
 
-    def _may_pass(self, booking: Booking, first: Booking, now: float) -> bool:
-        patient = now - first.arrived_at < PATIENCE_SECONDS
-        if patient and booking.priority == first.priority:
-            return True
-        passed_bytes = sum(
-            size for other, size in self._held.items() if _order(other) >= _order(first)
-        )
-        return self._fits(first, passed_bytes + self._claim_bytes(booking))
-
-    def _hold(self, booking: Booking, size_bytes: int) -> None:
-        self.held_bytes += size_bytes - self._held.get(booking, 0)
-        self._held[booking] = size_bytes
+    def _hold(self, call: Call) -> None:
+        self.held_bytes += call.needed_bytes - self._held.get(call, 0)
+        self._held[call] = call.needed_bytes
         self._tally.set("host_bytes", self.held_bytes)
 
-    def _end_wait(self, booking: Booking, now: float) -> None:
-        self.waiting.remove(booking)
-        self._tally.observe("defer_seconds", now - booking.arrived_at)
-        booking.wake()
+    def _end_wait(self, call: Call, now: float) -> None:
+        self.waiting.remove(call)
+        self._tally.set("waiting_calls", len(self.waiting))
+        self._tally.observe("defer_seconds", now - call.arrived_at)
+        call.wake()
 
-    def _refuse_if_too_large(self, booking: Booking) -> bool:
-        budgeted = self._limit_bytes < self._free_bytes
-        # A budget that the operator set is a promise, so it takes no chances.
-        size_bytes = max(booking.needed_bytes, booking.expected_bytes * budgeted)
-        if size_bytes <= self._limit_bytes:
-            return False
-        message = (
-            f"{_shortfall(size_bytes, self._limit_bytes)}. {_ASK_FOR_LESS}"
-            f"{', or raise memory.host_budget' if budgeted else ''}."
+    def _stalled(self, now: float) -> set[Call]:
+        return {
+            call
+            for call in self._held
+            if call.sending_since is not None
+            and now - call.sending_since >= STALL_SECONDS
+        }
+
+    def _disconnect(self, call: Call) -> None:
+        logger.warning(
+            "vllm-admission: disconnecting a client that has read nothing for %g s; "
+            "other calls need the %s of host memory that its answer holds",
+            STALL_SECONDS,
+            format_size(self._held[call]),
         )
-        self._refuse(booking, Refusal("host_memory", message, retryable=False))
+        call.sending_since = None
+        call.disconnect()
+
+    def _refuse_if_above(self, call: Call, limit_bytes: int) -> bool:
+        if call.needed_bytes <= limit_bytes:
+            return False
+        refusal = result_too_large(call.needed_bytes, limit_bytes)
+        if limit_bytes < self._machine_bytes:
+            advice = ", or raise memory.host_budget in the policy"
+            refusal = refusal._replace(message=refusal.message + advice)
+        self._refuse(call, refusal)
         return True
 
     def _refuse_for_now(
-        self,
-        booking: Booking,
-        reason: Literal["host_memory", "wait_limit"],
-        room_bytes: int,
+        self, call: Call, reason: Literal["host_memory", "wait_limit"], room_bytes: int
     ) -> None:
-        others_bytes = self.held_bytes - self._held.get(booking, 0)
-        advice = "Retry later"
+        others_bytes = self.held_bytes - self._held.get(call, 0)
+        message = (
+            f"this call's logprobs need {format_size(call.needed_bytes)} of host "
+            f"memory, and other calls hold {format_size(others_bytes)} of the "
+            f"{format_size(room_bytes)} there is: retry later"
+        )
         if reason == "wait_limit":
-            advice += ", or raise queue.max_wait or memory.host_budget"
-        left_bytes = max(room_bytes - others_bytes, 0)
-        shortfall = _shortfall(self._claim_bytes(booking), left_bytes)
-        message = f"{shortfall} beside other calls. {advice}."
-        self._refuse(booking, Refusal(reason, message, retryable=True))
+            message += ", or raise queue.max_wait or memory.host_budget in the policy"
+        self._refuse(call, Refusal(reason, message, retryable=True))
 
-    def _refuse(self, booking: Booking, refusal: Refusal) -> None:
-        booking.refusal = refusal
+    def _refuse(self, call: Call, refusal: Refusal) -> None:
+        call.refusal = refusal
         self._count("refuse")
         self._tally.count("refusals", refusal.reason, self.policy.mode)
 
     def _count(self, action: str) -> None:
         self._tally.count("decisions", action, self.policy.mode)
-
-
-def _order(booking: Booking) -> tuple[int, float]:
-    return booking.priority, booking.arrived_at
-
-
-def _shortfall(needed_bytes: int, available_bytes: int) -> str:
-    return (
-        f"this call's logprobs need {format_size(needed_bytes)} of host memory "
-        f"({needed_bytes} bytes), and {format_size(available_bytes)} "
-        f"({available_bytes} bytes) is available"
-    )

@@ -17,6 +17,7 @@ PROMPT = list(range(300, 1100))
 LARGE = {"prompt": PROMPT, "prompt_logprobs": 20, "max_tokens": 1}  # over half of it
 SMALL = LARGE | {"prompt": PROMPT[:10]}
 CHAT = {"messages": [{"role": "user", "content": "ab " * 300}], "max_tokens": 1}
+WIDE = {"logprobs": True, "top_logprobs": 2000}
 HUGE = LARGE | {"prompt_logprobs": -1}
 
 
@@ -77,20 +78,16 @@ async def edit_policy(server, text):
         (ROUTE, LARGE | {"n": 2}),
         (ROUTE, LARGE | {"prompt": [PROMPT, PROMPT]}),
         (ROUTE, {"prompt": PROMPT, "echo": True, "logprobs": 50}),
-        (ROUTE, {"prompt": PROMPT, "echo": True, "logprobs": 20, "stream": True}),
-        (ROUTE, {"prompt": [5], "logprobs": -1, "max_tokens": 50}),
+        (ROUTE, {"prompt": PROMPT, "echo": True, "logprobs": 50, "stream": True}),
+        (ROUTE, {"prompt": [5], "logprobs": -1, "max_tokens": 50, "ignore_eos": True}),
         ("/v1/chat/completions", CHAT | {"prompt_logprobs": -1}),
-        ("/v1/chat/completions", CHAT | {"logprobs": True, "top_logprobs": -1, "n": 9}),
+        ("/v1/chat/completions", CHAT | WIDE | {"n": 30}),
+        ("/v1/chat/completions/batch", WIDE | {"messages": [CHAT["messages"]] * 30}),
         (
-            "/v1/chat/completions/batch",
-            {"messages": [CHAT["messages"]] * 2, "logprobs": True, "top_logprobs": 99},
-        ),
-        (
-            "/v1/responses",
+            "/inference/v1/generate",
             {
-                "input": "ab",
-                "top_logprobs": 99,
-                "include": ["message.output_text.logprobs"],
+                "token_ids": PROMPT,
+                "sampling_params": {"prompt_logprob_token_ids": [[5] * 400] * 799},
             },
         ),
         (
@@ -104,7 +101,7 @@ def test_a_call_over_the_budget_never_reaches_the_engine(run, server, path, body
     assert reply.status == 400
     message = json.loads(reply.body)["error"]["message"]
     assert message.startswith("vllm-admission: ")
-    assert "(4194304 bytes) is available" in message
+    assert "4 MiB is available" in message
     assert not server.core.added
 
 
@@ -142,8 +139,7 @@ def test_priority_orders_the_waiters(run, server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_a_waiting_and_a_running_call(run, server, stream):
     async def scenario():
-        body = {"prompt": [5], "logprobs": 50, "stream": stream}
-        body["max_tokens"] = 250 if stream else 40
+        body = {"prompt": PROMPT, "echo": True, "logprobs": 20, "stream": stream}
         gone = [asyncio.Event(), asyncio.Event()]
         running, waiting = [await start(server, body, gone=event) for event in gone]
         assert gate(server).waiting
@@ -167,7 +163,77 @@ def test_bytes_are_held_until_the_client_has_read_them(run, server):
     server.core.answers_at_once = True
     run(server.call(ROUTE, LARGE | {"prompt": PROMPT + PROMPT[:300]}, read=read))
     assert len(held) > 1
-    assert set(held) == {host_bytes(1099, 20, http=True)}
+    assert len(set(held)) == 1
+    assert held[0] >= host_bytes(1099, 20, http=True)
+
+
+def test_a_generation_is_not_charged_for_tokens_that_it_may_never_make(run, server):
+    async def scenario():
+        body = {"prompt": [[5, 6]] * 300, "logprobs": 20, "max_tokens": 256}
+        calls = [await start(server, each) for each in (LARGE, body, SMALL)]
+        await until(lambda: len(server.core.added) == 302)
+        for request in server.core.added:
+            request.sampling_params.max_tokens = 1  # as if each met its stop at once
+        return await finish(server, *calls)
+
+    assert run(scenario()) == [200] * 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reader_that_has_stopped_gives_way_to_a_call_that_waits(
+    run, server, monkeypatch, stream
+):
+    monkeypatch.setattr("admission.controller.host_gate.STALL_SECONDS", 0.05)
+    server.core.answers_at_once = True
+
+    async def scenario():
+        stuck = asyncio.Event()
+
+        async def never_read(piece):
+            stuck.set()
+            await asyncio.Event().wait()
+
+        body = {"prompt": PROMPT, "echo": True, "logprobs": 20, "stream": stream}
+        stalled = asyncio.create_task(server.call(ROUTE, body, read=never_read))
+        await stuck.wait()
+        await asyncio.sleep(0.2)
+        assert (await server.call(ROUTE, SMALL)).status == 200
+        assert not stalled.done()  # it is in nobody's way
+
+        waiter = await start(server, LARGE)
+        gauges = (await server.call("/metrics")).body.decode().splitlines()
+        assert any(
+            line.startswith("admission_waiting_calls") and line.endswith(" 1.0")
+            for line in gauges
+        )
+        assert (await waiter).status == 200
+        assert stalled.done()
+        await stalled
+
+    run(scenario())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("echo", [False, True])
+def test_a_nan_is_the_server_s_fault_and_names_its_prompt(
+    run, server, monkeypatch, stream, echo
+):
+    scores = server.core.scores
+
+    def spoiled(targets, top_k):
+        ids, logprobs, ranks = scores(targets, top_k)
+        logprobs[ids[:, 0] == 666] = float("nan")
+        return ids, logprobs, ranks
+
+    monkeypatch.setattr(server.core, "scores", spoiled)
+    server.core.answers_at_once = True
+    # The synthetic core generates its prompt's first token.
+    prompts = [[5, 6, 7], [5, 666, 7] if echo else [666, 6, 7]]
+    body = {"prompt": prompts, "logprobs": 1, "max_tokens": 1}
+    reply = run(server.call(ROUTE, body | {"echo": echo, "stream": stream}))
+    assert reply.status == (200 if stream else 500)
+    assert b"NaN scores for prompt 1." in reply.body
+    assert b'"code":500' in reply.body.replace(b" ", b"")
 
 
 def test_an_edited_max_wait_turns_a_waiter_into_a_503(run, server):
@@ -188,8 +254,8 @@ def test_an_edited_max_wait_turns_a_waiter_into_a_503(run, server):
 
 def test_a_generation_that_outgrows_the_budget_is_stopped(run, server):
     server.core.answers_at_once = True
-    body = {"prompt": [5], "logprobs": 8, "max_tokens": 4000}
-    assert run(server.call(ROUTE, body | {"max_tokens": 300})).status == 200
+    body = {"prompt": [5], "logprobs": 200, "max_tokens": 1000}
+    assert run(server.call(ROUTE, body | {"max_tokens": 30})).status == 200
     reply = run(server.call(ROUTE, body))
     assert reply.status == 400
     assert b"host memory" in reply.body

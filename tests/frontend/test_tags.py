@@ -6,6 +6,7 @@ import pickle
 import pytest
 from vllm import SamplingParams
 
+from admission.engine.frontend.exchange import Exchange, current_exchange
 from admission.engine.frontend.recompute import asks_to_recompute
 from admission.engine.tags import Tags, tags_of
 
@@ -79,8 +80,6 @@ def test_temperature_applies_to_scores_if_the_policy_says_so(
 
 
 def test_an_exchange_s_later_requests_are_another_call(ours, sent):
-    from admission.engine.frontend.online import Exchange, current_exchange
-
     params = SamplingParams(max_tokens=1, prompt_logprobs=1)
 
     async def tool_loop():

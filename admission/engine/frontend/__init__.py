@@ -1,6 +1,11 @@
 """What the plugin adds to the process that takes requests: `LLM` or an API server."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.llm_engine import LLMEngine
 
 from admission.engine import seams
 from admission.engine.frontend import (
@@ -10,6 +15,7 @@ from admission.engine.frontend import (
     online,
     outputs,
     recompute,
+    state,
     token_text,
 )
 
@@ -22,18 +28,27 @@ SEAMS = tuple(
 
 def install() -> None:
     seams.require(SEAMS)
-    recompute.install()
-    inputs.install()
-    outputs.install()
-    offline.install()
-    online.install(_install_routes)
+    seams.wrap(LLMEngine, "__init__")(attach_front_end)
+    seams.wrap(AsyncLLM, "__init__")(attach_front_end)
+    for part in (recompute, inputs, outputs, offline, online):
+        part.install()
+
+
+def attach_front_end(
+    original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(engine, *args, **kwargs)
+    front = state.attach(engine)
+    if front is not None and not front.offline:
+        _install_http()
 
 
 @functools.cache
-def _install_routes() -> None:
+def _install_http() -> None:
     # Not sooner: `LLM` has no need of vLLM's HTTP stack.
-    from admission.engine.frontend import routes, users
+    from admission.engine.frontend import app, routes
 
-    seams.require(routes.SEAMS + users.SEAMS)
+    seams.require(app.SEAMS + routes.SEAMS)
+    # In this order, so that the middleware that writes responses is the inner one.
+    app.install()
     routes.install()
-    users.install()

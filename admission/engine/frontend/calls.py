@@ -1,142 +1,138 @@
-"""A call: the requests whose results are in host memory together."""
+"""A call: the requests of one `generate`, `prompt_scores` or HTTP request.
+
+They may share scores in the engine, and their results are in host memory together.
+"""
 
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm.outputs import RequestError
-from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from admission.controller.host_gate import Booking, HostGate
-from admission.cost.host import host_bytes
+from admission.controller.refusals import Refusal
 from admission.engine.frontend.body import Body
 from admission.engine.frontend.state import FrontEnd
-from admission.engine.messages import request_error
+from admission.engine.messages import ERROR_PREFIX, request_error
 
-# Chat's default max_tokens is the rest of the context, which few answers use.
-# So no more than this is set aside, and later rows are charged as they come.
-EXPECTED_GENERATED_ROWS = 256
+_REVIEW_SECONDS = 0.1
 
 
-def wants_logprobs(params: SamplingParams) -> bool:
-    return params.prompt_logprobs is not None or params.num_logprobs is not None
-
-
+@dataclass(eq=False)
 class Call:
-    """One HTTP call, or one offline batch, and its booking at the gate."""
+    front: FrontEnd
+    http: bool = False
+    user: str | None = None
+    disconnect: Callable[[], None] = lambda: None
+    # In the order of the call's prompts.
+    request_ids: list[str] = field(default_factory=list)
+    # Set where the plugin writes this call's logprobs itself.
+    body: Body | None = None
+    # Hashes of the multimodal items that the engine has yet to see.
+    media: list[str] = field(default_factory=list)
 
-    def __init__(self, front: FrontEnd, gate: HostGate, *, http: bool) -> None:
-        self.front = front
-        self.gate = gate
-        self.http = http
-        # Set where the plugin writes this call's prompt logprobs itself.
-        self.body: Body | None = None
-        # Hashes of the multimodal items that the engine has yet to see.
-        self.media: list[str] = []
-        self.user: str | None = None
-        self._id = secrets.token_hex(16)
-        self._id_taken = False
-        self._wait_over = asyncio.Event()
-        self._entered = False
-        self.booking = Booking(wake=self._wait_over.set)
+    # What the host gate reads and writes.
+    needed_bytes: int = 0
+    priority: int = 0
+    arrived_at: float = 0.0
+    sending_since: float | None = None
+    refusal: Refusal | None = None
 
-    def take_id(self) -> str:
-        self._id_taken = True
+    _id: str | None = None
+    _entered: bool = False
+    _closed: bool = False
+    _wait_over: asyncio.Event | None = None
+
+    @property
+    def id(self) -> str:
+        """Made when the first request leaves for the engine."""
+        if self._id is None:
+            self._id = secrets.token_hex(16)
         return self._id
 
-    def renew_id(self) -> None:
-        """A request made after others have left must not pass for their sibling."""
-        if self._id_taken:
-            self._id, self._id_taken = secrets.token_hex(16), False
-
-    def add(self, params: SamplingParams, prompt_len: int) -> None:
-        """Count one more request's results as part of this call."""
-        prompt_bytes = 0
-        if params.prompt_logprobs is not None:
-            prompt_bytes = host_bytes(
-                prompt_len - 1 - min(params.prompt_logprob_start or 0, prompt_len - 1),
-                self._top_k(params.prompt_logprobs),
-                self.http,
-                dumped=self.body is None,
-            )
-        row_bytes = self.generated_row_bytes(params)
-        sure_rows = self.sure_rows(params, prompt_len)
-        rows = min(self._most_rows(params, prompt_len), EXPECTED_GENERATED_ROWS)
-        self.booking.needed_bytes += params.n * (prompt_bytes + sure_rows * row_bytes)
-        if self.http:
-            expected_bytes = prompt_bytes + max(rows, sure_rows) * row_bytes
-            self.booking.expected_bytes += params.n * expected_bytes
-
-    def generated_row_bytes(self, params: SamplingParams) -> int:
-        if params.num_logprobs is None:
-            return 0
-        # A stream sends its rows as it goes, and keeps only vLLM's objects.
-        at_once = self.http and params.output_kind != RequestOutputKind.DELTA
-        return host_bytes(1, self._top_k(params.num_logprobs), at_once, dumped=True)
-
-    def sure_rows(self, params: SamplingParams, prompt_len: int) -> int:
-        """How many tokens a request will generate at the least."""
-        most_rows = self._most_rows(params, prompt_len)
-        may_stop = not params.ignore_eos or params.stop or params.stop_token_ids
-        return min(max(params.min_tokens, 1), most_rows) if may_stop else most_rows
+    def add(self, request_id: str, size_bytes: int) -> None:
+        """Count a request in, before it leaves."""
+        self.request_ids.append(request_id)
+        self.needed_bytes += size_bytes
+        # The engine lets requests with one id borrow whatever was computed since
+        # the first arrived. One that is made after others have left, as in a tool
+        # loop, must not pass for their sibling.
+        self._id = None
 
     def charge(self) -> RequestError | None:
         """Tell the gate what the call needs now. Only the first time may queue it."""
-        if not self._entered:
+        gate, now = self.front.gate, time.monotonic()
+        if self.front.offline:
+            gate.check_alone(self, now)
+        elif gate.holds(self):
+            gate.grow(self, now)
+        elif not self._entered and not self._closed:
             self._entered = True
-            self.gate.enter(self.booking, time.monotonic())
-        elif self.gate.holds(self.booking):
-            self.gate.grow(self.booking)
-        self.front.export()
-        return self.error
+            gate.enter(self, now)
+            if self.refusal is None and not gate.holds(self):
+                self._wait_over = asyncio.Event()
+        return self._error
 
-    @property
-    def waiting(self) -> bool:
-        return not self.gate.holds(self.booking) and self.booking.refusal is None
+    def admit_offline(self) -> None:
+        """Raise if the call's results cannot fit the machine."""
+        error = self.charge()
+        if self.refusal:
+            self.front.export()
+        if error:
+            raise error.to_exception()
 
-    @property
-    def error(self) -> RequestError | None:
-        refusal = self.booking.refusal
-        if refusal is None or not self.front.enforcing:
-            return None
-        return request_error(refusal)
+    async def admit(self) -> None:
+        """Return once the call holds its bytes, or raise its refusal."""
+        if not self.needed_bytes:
+            return
+        front = self.front
+        front.follow_policy()
+        if self.charge() or self._wait_over:
+            front.forget_media(self.media)
+            self.media = []
+        front.export()
+        if self._wait_over:
+            if front.reviewer is None or front.reviewer.done():
+                front.reviewer = asyncio.create_task(_review_waiters(front))
+            await self._wait_over.wait()
+        if self._error:
+            raise self._error.to_exception()
 
-    async def wait(self) -> None:
-        await self._wait_over.wait()
+    def wake(self) -> None:
+        assert self._wait_over is not None
+        self._wait_over.set()
+        self._wait_over = None
 
     def close(self) -> None:
-        self.body = None
+        self.body, self._closed = None, True
         if self._entered:
-            self.gate.leave(self.booking, time.monotonic())
+            self.front.gate.leave(self, time.monotonic())
             self.front.export()
 
-    def _top_k(self, asked: int) -> int:
-        vocab_size = self.front.vllm_config.model_config.get_vocab_size()
-        return vocab_size if asked == -1 else min(asked, vocab_size)
-
-    def _most_rows(self, params: SamplingParams, prompt_len: int) -> int:
-        room = max(self.front.vllm_config.model_config.max_model_len - prompt_len, 1)
-        return min(params.max_tokens or room, room)
-
-
-@dataclass
-class Meter:
-    """Charges a call for the rows that one request generates past those paid for."""
-
-    call: Call
-    row_bytes: int
-    paid_rows: int
-
-    def add(self, rows: int) -> RequestError | None:
-        self.paid_rows -= rows
-        if self.paid_rows >= 0:
-            return None
-        self.call.booking.needed_bytes -= self.paid_rows * self.row_bytes
-        self.paid_rows = 0
-        return self.call.charge()
+    @property
+    def _error(self) -> RequestError | None:
+        enforced = self.refusal is not None and self.front.enforcing
+        return request_error(self.refusal) if enforced else None
 
 
 # The call whose request is being added to the engine.
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+
+
+def nan_error(prompt_index: int) -> RequestError:
+    """vLLM answers this with a 500."""
+    return RequestError(
+        "nan_scores",
+        f"{ERROR_PREFIX}the model gave NaN scores for prompt {prompt_index}. The "
+        "request is valid: check the weights, the adapter, and the dtype for overflow.",
+    )
+
+
+async def _review_waiters(front: FrontEnd) -> None:
+    while front.gate.waiting:
+        await asyncio.sleep(_REVIEW_SECONDS)
+        front.follow_policy()
+        front.gate.review(time.monotonic())
+        front.export()

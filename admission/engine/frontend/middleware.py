@@ -9,7 +9,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from admission.engine.frontend.body import Body
-from admission.engine.frontend.online import Exchange, current_exchange
+from admission.engine.frontend.exchange import current_exchange
 
 Pieces = deque[bytes | memoryview]
 
@@ -29,7 +29,8 @@ class CallMiddleware:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        exchange = Exchange(scope)
+        exchange = current_exchange.get()
+        assert exchange is not None
         held: list[Message] = []
 
         # Not a coroutine itself, so a plain stream pays for one test an event.
@@ -38,14 +39,7 @@ class CallMiddleware:
                 return send(message)
             return self._send(message, exchange.call.body, held, send)
 
-        entered = current_exchange.set(exchange)
-        try:
-            await self.app(scope, receive, relay)
-        finally:
-            current_exchange.reset(entered)
-            exchange.over = True
-            if exchange.call is not None:
-                exchange.call.close()
+        await self.app(scope, receive, relay)
 
     async def _send(
         self, message: Message, body: Body | None, held: list[Message], send: Send

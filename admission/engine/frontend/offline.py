@@ -1,82 +1,49 @@
-"""`LLM`'s seams: a batch must fit the machine, and a failure is an exception."""
+"""`LLM`'s patches: a batch is one call, and a failed request is an exception."""
 
 import dataclasses
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from vllm.entrypoints.common.offline import OfflineInferenceMixin
-from vllm.sampling_params import SamplingParams
-from vllm.v1.engine.llm_engine import LLMEngine
 
-from admission import headroom
-from admission.controller.host_gate import HostGate
-from admission.engine.frontend.calls import Call, current_call, wants_logprobs
-from admission.engine.frontend.state import FrontEnd, attach
+from admission.engine.frontend.calls import Call, current_call
+from admission.engine.frontend.state import front_ends
 from admission.engine.seams import wrap
-from admission.policy import Policy
 
 SEAMS = (
     "vllm.entrypoints.common.offline:OfflineInferenceMixin._render_and_add_requests",
     "vllm.entrypoints.common.offline:OfflineInferenceMixin._run_engine",
-    "vllm.v1.engine.llm_engine:LLMEngine",
 )
-
-_adding_batch: ContextVar[bool] = ContextVar("adding_batch", default=False)
 
 
 def install() -> None:
-    @wrap(LLMEngine, "__init__")
-    def _(
-        original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        original(engine, *args, **kwargs)
-        attach(engine)
-
-    @wrap(OfflineInferenceMixin, "_render_and_add_requests")
-    def _(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        adding, call = _adding_batch.set(True), current_call.set(None)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            if batch := current_call.get():
-                batch.close()
-            current_call.reset(call)
-            _adding_batch.reset(adding)
-
-    @wrap(OfflineInferenceMixin, "_run_engine")
-    def _(original: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
-        outputs = original(*args, **kwargs)
-        _raise_if_any_failed(outputs)
-        return outputs
+    wrap(OfflineInferenceMixin, "_render_and_add_requests")(add_as_one_call)
+    wrap(OfflineInferenceMixin, "_run_engine")(raise_if_any_failed)
 
 
-def add_to_batch(front: FrontEnd, params: SamplingParams, prompt_len: int) -> None:
-    """Count a request into the batch that `LLM` is adding, if there is one."""
-    if not _adding_batch.get():
-        return
-    call = current_call.get()
-    if call is None:
-        # A gate of its own, so it never waits; and no budget, which is for servers.
-        policy = Policy(mode=front.mode)
-        gate = HostGate(policy, headroom.free_host_bytes(), front.tally)
-        call = Call(front, gate, http=False)
-        current_call.set(call)
-    if not wants_logprobs(params):
-        return
-    call.add(params, prompt_len)
-    if error := call.charge():
-        raise error.to_exception()
+def add_as_one_call(
+    original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any
+) -> Any:
+    front = front_ends.get(llm.llm_engine.input_processor)
+    adding = current_call.set(front and Call(front))
+    try:
+        return original(llm, *args, **kwargs)
+    finally:
+        current_call.reset(adding)
 
 
-def _raise_if_any_failed(outputs: list[Any]) -> None:
+def raise_if_any_failed(
+    original: Callable[..., list[Any]], *args: Any, **kwargs: Any
+) -> list[Any]:
+    """vLLM would return a failed request as a short result."""
+    outputs = original(*args, **kwargs)
     failures = {
         index: output.admission_error
         for index, output in enumerate(outputs)
         if hasattr(output, "admission_error")
     }
     if not failures:
-        return
+        return outputs
     index, first = next(iter(failures.items()))
     message = (
         f"{first.message} (Request {index}; {len(failures)} of {len(outputs)} failed. "

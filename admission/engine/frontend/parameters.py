@@ -1,4 +1,4 @@
-"""Refusing requests that pass vLLM's validation and then end its engine."""
+"""Requests that pass vLLM's validation, and then end its engine or go wrong."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,6 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.worker.gpu.sample import logit_bias
 
-from admission.engine.frontend.state import FrontEnd
 from admission.engine.messages import ERROR_PREFIX
 from admission.engine.seams import wrap
 from admission.engine.settings import settings_of
@@ -33,10 +32,32 @@ _SEEDS = np.iinfo(np.int64)
 _MAX_SEQUENCE_LENGTH = np.iinfo(np.int32).max
 
 
-def faults(
+def is_at_risk(params: SamplingParams) -> bool:
+    """False for the many requests that set nothing that `_faults` looks at."""
+    return bool(
+        params.logit_bias
+        or params.allowed_token_ids
+        or params.min_tokens
+        or params.bad_words
+        or params.logprobs
+        or params.prompt_logprobs is not None
+        or (params.seed is not None and abs(params.seed) > _SEEDS.max - params.n)
+        or (params.max_tokens or 0) > _MAX_SEQUENCE_LENGTH // 2
+    )
+
+
+def first_fault(
+    params: SamplingParams, prompt_len: int, config: VllmConfig
+) -> VLLMValidationError | None:
+    """What the worker cannot take in `params`, as the input processor leaves them."""
+    if not is_at_risk(params):
+        return None
+    return next(_faults(params, prompt_len, config), None)
+
+
+def _faults(
     params: SamplingParams, prompt_len: int, config: VllmConfig
 ) -> Iterator[VLLMValidationError]:
-    """What the worker cannot take in `params`, once their EOS ids are merged."""
     stop_ids = params.all_stop_token_ids if params.min_tokens else None
     for name, values, limit in (
         ("logit_bias", params.logit_bias, logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS),
@@ -73,6 +94,14 @@ def faults(
     if params.logit_bias and any(map(math.isnan, params.logit_bias.values())):
         yield _fault("logit_bias", "holds NaN")
 
+    # With every logit at -inf, the sampler returns token 0.
+    if params.allowed_token_ids and _leaves_no_token(params):
+        yield _fault(
+            "allowed_token_ids",
+            "has no token left once bad_words, logit_bias and min_tokens "
+            "(which bans the stop ids) have been applied",
+        )
+
     if (
         params.prompt_logprobs is not None
         and config.cache_config.kv_sharing_fast_prefill
@@ -81,6 +110,27 @@ def faults(
             "prompt_logprobs",
             "would be wrong with --kv-sharing-fast-prefill; turn that off to score",
         )
+
+
+def _leaves_no_token(params: SamplingParams) -> bool:
+    """Follow the generation for as long as the constraints leave it no choice."""
+    biases = params.logit_bias or {}
+    allowed = {t for t in params.allowed_token_ids if biases.get(t, 0) > -math.inf}
+    words, stop_ids = params.bad_words_token_ids or [], params.all_stop_token_ids
+    forced: list[int] = []
+    for step in range(min(params.max_tokens, max(map(len, words), default=1))):
+        left = allowed - {
+            word[-1]
+            for word in words
+            if len(word) - 1 <= step and word[:-1] == forced[step + 1 - len(word) :]
+        }
+        # Under a grammar, vLLM gives the stop ids back when nothing else is left.
+        if step < params.min_tokens and params.structured_outputs is None:
+            left -= stop_ids
+        if len(left) != 1 or left <= stop_ids or params.stop:
+            return not left
+        forced += left
+    return False
 
 
 def transport_fault(request: EngineCoreRequest) -> VLLMValidationError | None:
@@ -105,27 +155,23 @@ def transport_fault(request: EngineCoreRequest) -> VLLMValidationError | None:
     return None
 
 
-def refuse(front: FrontEnd, fault: VLLMValidationError | None) -> None:
-    if fault is None:
-        return
-    front.tally.count("decisions", "refuse", front.mode)
-    front.tally.count("refusals", "parameter", front.mode)
-    front.export()
-    if front.enforcing:
-        raise fault
-
-
 def install_core() -> None:
-    @wrap(EngineCore, "preprocess_add_request")
-    def _(original: Callable[..., Any], core: Any, request: EngineCoreRequest) -> Any:
-        # First, so that the multimodal cache hears of a refused request too.
-        prepared, wave = original(core, request)
-        settings = settings_of(core.vllm_config)
-        params = prepared.sampling_params
-        if params and settings and settings.policy_source.policy.mode == "enforce":
-            for fault in faults(params, prepared.num_prompt_tokens, core.vllm_config):
-                raise fault
-        return prepared, wave
+    wrap(EngineCore, "preprocess_add_request")(refuse_in_core)
+
+
+def refuse_in_core(
+    original: Callable[..., Any], core: Any, request: EngineCoreRequest
+) -> Any:
+    """For requests that no Python input processor has seen: the Rust front end's."""
+    # First, so that the multimodal cache hears of a refused request too.
+    prepared, wave = original(core, request)
+    config, params = core.vllm_config, prepared.sampling_params
+    settings = settings_of(config)
+    if params and settings and settings.policy_source.policy.mode == "enforce":
+        fault = first_fault(params, prepared.num_prompt_tokens, config)
+        if fault is not None:
+            raise fault
+    return prepared, wave
 
 
 def _fault(parameter: str, problem: str) -> VLLMValidationError:

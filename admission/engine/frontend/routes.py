@@ -9,7 +9,8 @@ from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
 
-from admission.engine.frontend import online, stand_ins
+from admission.engine.frontend import stand_ins
+from admission.engine.frontend.exchange import current_exchange
 from admission.engine.frontend.middleware import CallMiddleware
 from admission.engine.seams import wrap
 
@@ -44,7 +45,7 @@ async def admit_before_streaming(
 ) -> Any:
     """Once a stream has started, it is too late for a 400 or a 503."""
     response = await original(*args, **kwargs)
-    exchange = online.current_exchange.get()
+    exchange = current_exchange.get()
     if exchange and exchange.call and isinstance(response, AsyncGenerator):
-        await online.admit(exchange.call)
+        await exchange.call.admit()
     return response

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from vllm.outputs import RequestError
 from vllm.v1.engine.core_client import InprocClient
+from vllm.v1.engine.llm_engine import LLMEngine
 
 from admission import headroom
 from admission.controller.host_gate import HostGate
@@ -22,40 +23,41 @@ from admission.policy.source import PolicySource
 class FrontEnd:
     def __init__(self, engine: Any, policy_source: PolicySource) -> None:
         self.vllm_config = engine.vllm_config
-        self._renderer = engine.renderer
+        self.vocab_size = engine.model_config.get_vocab_size()
+        self.max_model_len = engine.model_config.max_model_len
+        self.renderer = engine.renderer
+        self.offline = isinstance(engine, LLMEngine)
         self.remote_core = not isinstance(engine.engine_core, InprocClient)
         # A copy, since a poll would take the reload from an in-process scheduler.
         self.policy_source = copy.copy(policy_source)
         self.mode = policy_source.policy.mode
+        self.enforcing = self.mode == "enforce"
         self.tally = Tally()
         # Offline requests that the plugin has failed, until their output is out.
         self.failures: dict[str, RequestError] = {}
         tokenizer = engine.output_processor.tokenizer
         self.token_text = None if tokenizer is None else TokenText(tokenizer)
+        # Runs while any call waits at the gate.
         self.reviewer: asyncio.Task[None] | None = None
         self.gate = HostGate(
             policy_source.policy,
-            headroom.free_host_bytes(),
+            headroom.free_host_bytes,
             self.tally,
             servers=self.vllm_config.parallel_config._api_process_count,
         )
 
     @property
-    def enforcing(self) -> bool:
-        return self.mode == "enforce"
+    def takes_turns(self) -> bool:
+        return self.follow_policy().queue.order == "fair"
 
-    @property
-    def policy(self) -> Policy:
-        self.follow_policy()
-        return self.gate.policy
-
-    def follow_policy(self) -> None:
+    def follow_policy(self) -> Policy:
         self.policy_source.poll(time.monotonic())
         self.gate.policy = self.policy_source.policy
+        return self.gate.policy
 
     def forget_media(self, mm_hashes: list[str]) -> None:
         """Rendering marks items as sent, and later requests would leave them out."""
-        self._renderer.queue_mm_cache_invalidations(mm_hashes)
+        self.renderer.queue_mm_cache_invalidations(mm_hashes)
 
     def export(self) -> None:
         stats.export(self.vllm_config, self.tally)
@@ -66,11 +68,11 @@ class FrontEnd:
 front_ends: WeakKeyDictionary[Any, FrontEnd] = WeakKeyDictionary()
 
 
-def attach(engine: Any) -> bool:
+def attach(engine: Any) -> FrontEnd | None:
     """Give a new `AsyncLLM` or `LLMEngine` its state, if it has the plugin on."""
     settings = settings_of(engine.vllm_config)
     if settings is None:
-        return False
+        return None
     front = FrontEnd(engine, settings.policy_source)
     front_ends[engine.input_processor] = front_ends[engine.output_processor] = front
-    return True
+    return front

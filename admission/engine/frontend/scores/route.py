@@ -1,0 +1,154 @@
+"""`POST /v1/prompt_scores`: JSON in, safetensors out."""
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Depends, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from msgspec import Meta, Raw
+from vllm.entrypoints.generate.base import protocol
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.utils import api_utils
+from vllm.exceptions import VLLMValidationError
+
+from admission.engine.frontend.scores import api
+from admission.engine.frontend.scores.parts import Scores
+from admission.engine.messages import ERROR_PREFIX
+
+MEDIA_TYPE = "application/octet-stream"
+_PIECE_BYTES = 2**20
+_DTYPES = {"int64": "I64", "int32": "I32", "float32": "F32"}
+
+router = APIRouter()
+
+
+def _doc(description: str, **schema: Any) -> Meta:
+    return Meta(description=description, extra_json_schema=schema)
+
+
+class PromptScoresRequest(msgspec.Struct, forbid_unknown_fields=True):
+    # The long lists are decoded an item at a time, so that no one call into C holds
+    # the GIL for long.
+    prompts: Annotated[
+        list[Raw], _doc("Texts, or lists of token ids.", examples=[["Hello, world"]])
+    ]
+    start: Annotated[
+        int | list[int], _doc("The index of the first token to score, for all or each.")
+    ] = 1
+    top_k: Annotated[int, _doc("How many of the likeliest tokens a row holds.")] = 0
+    given_ids: Annotated[
+        list[Raw] | None,
+        _doc("More ids to score: one list for all rows, or a [rows, m] list a prompt."),
+    ] = None
+    temperature: Annotated[float, _doc("Divides the logits first; above 0.")] = 1.0
+    entropy: Annotated[bool, _doc("Whether to give each row's entropy.")] = False
+    model: Annotated[str | None, _doc("The model's name, or an adapter's.")] = None
+    cache_salt: str | None = None
+    priority: Annotated[
+        int, Meta(ge=protocol.PRIORITY_MIN, le=protocol.PRIORITY_MAX)
+    ] = 0
+    user: str | None = None
+
+    def model_dump_json(self, **_: Any) -> str:
+        """For vLLM's request log, which expects a pydantic model."""
+        return msgspec.json.encode(self).decode()
+
+
+def _openapi() -> dict[str, Any]:
+    schema = msgspec.json.schema(PromptScoresRequest)["$defs"]["PromptScoresRequest"]
+    content = {"application/json": {"schema": schema}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+async def _read_body(raw_request: Request) -> bytes:
+    """Before the route starts to listen for a disconnect, which would discard it."""
+    await api_utils.validate_json_request(raw_request)
+    return await raw_request.body()
+
+
+@router.post(
+    "/v1/prompt_scores",
+    summary="Score prompts, and return the arrays as one safetensors file",
+    response_class=Response,
+    responses={
+        200: {"content": {MEDIA_TYPE: {}}},
+        **{code: {"model": ErrorResponse} for code in (400, 404, 500, 503)},
+    },
+    openapi_extra=_openapi(),
+)
+@api_utils.with_cancellation
+@api_utils.load_aware_call
+async def prompt_scores(
+    body: Annotated[bytes, Depends(_read_body)], raw_request: Request
+) -> Response:
+    engine = raw_request.app.state.engine_client
+    # Model names, adapters and headers are read as /v1/completions reads them.
+    serving = raw_request.app.state.openai_serving_completion
+    request = await api.off_the_loop(api.front_of(engine), _decode, body)
+    if error := await serving._check_model(request):
+        return JSONResponse(error.model_dump(), status_code=error.error.code)
+    scores = await api.prompt_scores_async(
+        engine,
+        request.prompts,
+        request.start,
+        request.top_k,
+        request.given_ids,
+        request.temperature,
+        request.entropy,
+        lora_request=serving._maybe_get_adapters(request),
+        cache_salt=request.cache_salt,
+        priority=serving._get_priority(request, raw_request),
+        data_parallel_rank=serving._get_data_parallel_rank(raw_request),
+    )
+    header = _safetensors_header(scores)
+    size = len(header) + sum(array.nbytes for array in scores.values())
+    return StreamingResponse(
+        _pieces(header, scores),
+        media_type=MEDIA_TYPE,
+        headers={"content-length": str(size)},
+    )
+
+
+def _decode(body: bytes) -> Any:
+    try:
+        request = msgspec.json.decode(body, type=PromptScoresRequest)
+        request.prompts = list(map(msgspec.json.decode, request.prompts))
+        if request.given_ids is not None:
+            request.given_ids = list(map(msgspec.json.decode, request.given_ids))
+    except (ValueError, RecursionError) as error:
+        message = f"{ERROR_PREFIX}cannot read the request: {error!s:.200}"
+        # Malformed JSON, such as a NaN, is reported only by its position.
+        if place := re.search(r"\(byte (\d+)\)$", str(error)):
+            end = int(place[1]) + 8
+            message += f", near {body[max(end - 40, 0) : end]!r}"
+        raise VLLMValidationError(message) from None
+    protocol.validate_cache_salt(request.cache_salt)
+    return request
+
+
+def _safetensors_header(scores: Scores) -> bytes:
+    """The library can only copy all the arrays at once, which blocks the server."""
+    entries, offset = {}, 0
+    for name, array in scores.items():
+        entries[name] = {
+            "dtype": _DTYPES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": [offset, offset + array.nbytes],
+        }
+        offset += array.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # aligns the data
+    return len(text).to_bytes(8, "little") + text
+
+
+async def _pieces(header: bytes, scores: Scores) -> AsyncIterator[bytes]:
+    yield header
+    for array in scores.values():
+        data = array.reshape(-1).view("uint8")
+        for start in range(0, len(data), _PIECE_BYTES):
+            yield data[start : start + _PIECE_BYTES].tobytes()
+            await asyncio.sleep(0)
