@@ -9,9 +9,9 @@ from typing import Any
 from admission.cli.errors import CommandError
 from admission.cli.model_config import find_size, read_config, size_in
 from admission.controller.budget import RESERVE_BYTES, Budget
-from admission.controller.claims import Claim, Demand, Ticket
 from admission.controller.controller import Controller
 from admission.controller.least import sampled_row_bytes
+from admission.controller.record import Claim, Demand, Record
 from admission.cost.host import host_bytes
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
@@ -118,8 +118,8 @@ def _decide(
     """The controller's first step for the request. The later ones are like it."""
     budget = Budget(args.headroom, RESERVE_BYTES[args.device])
     controller = Controller(shapes, policy, budget, Tally(), clock=lambda: 0.0)
-    ticket = Ticket(Demand(outputs=(Output(top_k),)))
-    controller.admit("", ticket)
+    record = Record(Demand(output=Output(top_k)))
+    controller.admit("", record)
     if refusal := controller.take_refusals().get(""):
         return {"decisions": ["refuse"], "refusal": refusal.message}
 
@@ -129,7 +129,7 @@ def _decide(
     assert granted, "a request that is alone always gets a step"
     plan = controller.plan([claim._replace(scoring_rows=granted)])
     return {
-        "decisions": list(ticket.decisions),
+        "decisions": list(record.decisions),
         "step_bytes": plan.estimated_bytes(shapes),
         "chunk_rows": plan.jobs[0].chunk_rows,
         "rows_per_step": granted,
