@@ -1,62 +1,120 @@
-"""How the scorer cuts its work. The scorer and its cost model both read this."""
+"""How the scorer cuts its work into tiles. The scorer and its cost model read this."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-# Top-k looks at the maxima of blocks of this many logits before any one logit.
+# vLLM pads the vocabulary to a multiple of this before it shards it.
+VOCAB_PADDING = 64
+# A row is summed in segments of this many logits, and a tile is whole segments.
+# So the order of summation never follows the budget.
+SEGMENT = 8192
+
+# The largest k that the Triton kernel selects by itself.
+KERNEL_TOP_K = 256
+# A GPU's tile is at least this many segments: 1 MiB in 16 bits.
+MIN_GPU_SEGMENTS = 64
+# More rows than this make a GPU's matmul no faster.
+MAX_GPU_ROWS = 4096
+# cuBLAS and the Triton kernel are fast only on rows of a multiple of this.
+GPU_ALIGNMENT = 16
+
+# On a CPU, top-k looks at the maxima of blocks of this many logits first.
 BLOCK = 64
-# The matmul's rows are rounded to a step that grows with them, up to this. Its
-# library keeps a kernel for each shape, so arbitrary counts would grow without end.
-MAX_ROW_STEP = 32
-# A wide top-k collects this many times k logits between two prunings.
+# A k too wide for blocks collects this many times k logits between two prunings.
 WIDE_SLACK = 48
-# Keeps a tile within the 32-bit indices of a GPU kernel.
-MAX_ROWS = 32768
+# A CPU's matmul has its rows rounded to a step that grows with them, up to this.
+# oneDNN keeps a kernel for each shape, so arbitrary counts would grow without end.
+MAX_ROW_STEP = 32
 
 
 @dataclass(frozen=True)
-class Tiling:
-    # The width of a tile. It never follows the budget, so neither do the answers.
+class HeadShape:
+    vocab_size: int  # the whole vocabulary, not this rank's shard
+    hidden_size: int
+    itemsize: int  # of a logit
+    tp_size: int = 1
+    device: str = "cpu"
+    tiled: bool = True  # False: through the model's own compute_logits
+    threads: int = 2  # on a CPU, each has scratch of its own
+    lacks_kernels: bool = False  # a GPU for which Triton could not build them
+    is_first_matmul: bool = False  # on this CUDA stream; never so in an engine
+
+    @property
+    def uses_triton(self) -> bool:
+        return self.device != "cpu" and not self.lacks_kernels
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return round_up(self.vocab_size, VOCAB_PADDING)
+
+    @property
+    def scanned_columns(self) -> int:
+        """The logits of a row that one rank reduces."""
+        return -(-self.padded_vocab_size // (self.tp_size if self.tiled else 1))
+
+    def needs_whole_rows(self, top_k: int) -> bool:
+        """Whether a GPU's tile must span all of `scanned_columns`."""
+        if self.device == "cpu":
+            return False
+        return top_k > KERNEL_TOP_K or not self.tiled or self.lacks_kernels
+
+
+class Tile(NamedTuple):
+    """The most logits that a call holds at once."""
+
+    rows: int
     columns: int
-    # Rows at which the matmul stops getting faster.
-    full_speed_rows: int
-    # Rows reduced at once with no compiler, where each operation is a temporary.
-    eager_rows: int
 
-    def searches_blocks(self, top_k: int) -> bool:
-        """Whether k blocks are few enough to carry from tile to tile."""
-        return top_k * BLOCK <= self.columns
-
-    def shortlist_columns(self, top_k: int, shard_size: int) -> int:
-        """Room for a wide top-k: pruning costs less a logit, the more it drops."""
-        return min(shard_size, WIDE_SLACK * top_k + self.columns)
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
 
 
-# In 16 bits a CPU's tile is 8 MiB and stays in the last-level cache. A GPU's is
-# 32 MiB: its matmul must fill every multiprocessor and outlast the launches.
-_CPU = Tiling(columns=8192, full_speed_rows=512, eager_rows=8)
-_GPU = Tiling(columns=16384, full_speed_rows=1024, eager_rows=16)
+def tile_for(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> Tile:
+    """The tile of a call that scores `rows`, at most `chunk_rows` at a time."""
+    columns = round_up(head.scanned_columns, GPU_ALIGNMENT)
+    if head.device == "cpu":
+        chunk_rows -= chunk_rows % _row_step(chunk_rows)
+        return Tile(min(padded_rows(rows), chunk_rows), min(columns, SEGMENT))
+    rows = min(rows, chunk_rows, MAX_GPU_ROWS)
+    if head.needs_whole_rows(top_k):
+        return Tile(rows, columns)
+    # A chunk is room for one segment of each of its rows. A call with fewer rows
+    # spends that room on wider tiles, which means fewer launches.
+    segments = max(chunk_rows, MIN_GPU_SEGMENTS) // rows
+    return Tile(rows, min(columns, segments * SEGMENT))
 
 
-def tiling_for(device: str) -> Tiling:
-    return _CPU if device == "cpu" else _GPU
+def searches_blocks(top_k: int) -> bool:
+    """Whether k blocks are few enough for a CPU to carry from tile to tile."""
+    return top_k * BLOCK <= SEGMENT
 
 
-def group_size(width: int, top_k: int) -> int:
-    """Into which to group columns, so that two small searches replace a large one."""
+def shortlist_columns(top_k: int, shard_size: int) -> int:
+    """A CPU's room for a wide top-k: pruning costs less, the more it drops at once."""
+    return min(shard_size, WIDE_SLACK * top_k + SEGMENT)
+
+
+def eager_rows(device: str, columns: int) -> int:
+    """The rows that uncompiled torch reduces at once, each in float32 temporaries."""
+    return max(SEGMENT * 8 // columns, 1) if device == "cpu" else 256
+
+
+def group_size(device: str, width: int, top_k: int) -> int:
+    """How many columns to group, so that two small searches replace a large one."""
     size = math.isqrt(width // top_k)
-    return size if size > 2 and top_k > 1 else 1
+    worthwhile = 3 if device == "cpu" else 8
+    return size if size >= worthwhile and top_k > 1 else 1
 
 
 def padded_rows(rows: int) -> int:
-    """The smallest matmul that holds `rows`."""
-    return rows + -rows % _row_step(rows)
+    """The smallest of a CPU's matmuls that holds `rows`."""
+    return round_up(rows, _row_step(rows))
 
 
-def usable_rows(chunk_rows: int) -> int:
-    """The largest matmul within `chunk_rows`."""
-    rows = min(max(chunk_rows, 1), MAX_ROWS)
-    return rows - rows % _row_step(rows)
+def round_up(number: int, step: int) -> int:
+    return number + -number % step
 
 
 def _row_step(rows: int) -> int:

@@ -1,21 +1,20 @@
-"""Hidden states to scores, without ever holding rows x vocabulary. Needs only torch."""
+"""Hidden states to scores, without ever holding rows x vocabulary. Needs no vLLM."""
 
 from admission.scoring.api import score
 from admission.scoring.failures import is_allocation_failure
-from admission.scoring.head import Head
-from admission.scoring.logits import LogitsScorer
+from admission.scoring.head import Head, ModelHead
+from admission.scoring.query import Query, Scores
 from admission.scoring.ranks import OneRank, Ranks
-from admission.scoring.scorer import Scorer, Scores
-from admission.scoring.tiled import TiledScorer
+from admission.scoring.scorer import Scorer
 
 __all__ = [
     "Head",
-    "LogitsScorer",
+    "ModelHead",
     "OneRank",
+    "Query",
     "Ranks",
     "Scorer",
     "Scores",
-    "TiledScorer",
     "is_allocation_failure",
     "score",
 ]

@@ -1,14 +1,25 @@
 """The scorer for callers who have hidden states and a weight, and no engine."""
 
+import logging
+import threading
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from admission.cost.scoring import fastest_chunk, full_speed_rows, scoring_bytes
+from admission.cost.tiling import HeadShape
+from admission.scoring import arguments
 from admission.scoring.head import Head
-from admission.scoring.scorer import Scores
-from admission.scoring.tiled import TiledScorer
+from admission.scoring.query import Query, Scores
+from admission.scoring.scorer import Scorer
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+logger = logging.getLogger(__name__)
+
+# torch keeps a cuBLAS workspace for each pair of a thread and a stream.
+_streams_with_workspace: set[tuple[int, torch.cuda.Stream]] = set()
 
 
 def score(
@@ -17,63 +28,74 @@ def score(
     targets: Tensor,
     top_k: int = 0,
     workspace_bytes: int | None = None,
+    *,
+    given_ids: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    entropy: bool = False,
 ) -> Scores:
-    """Score `targets` under `log_softmax(hidden @ weight.T)`, without building it.
+    """Score `targets` under `log_softmax(hidden @ weight.T / temperature)`.
 
     `hidden` is [rows, hidden size], `weight` is [vocabulary, hidden size] and
-    `targets` is [rows]. A `top_k` of -1 is the whole vocabulary. A target outside
-    the vocabulary, such as -100, gets -inf and rank vocabulary + 1.
-    `workspace_bytes` caps the memory used beside the results. The first call for
-    each type and device compiles a kernel.
+    `targets` is [rows]. A `top_k` of -1 is the whole vocabulary. `given_ids` are more
+    ids to score: [m] for all rows, or [rows, m]. `temperature` is one number or
+    [rows]. An id outside the vocabulary, such as -100, gets -inf, and as a target
+    the rank vocabulary + 1. `workspace_bytes` caps the memory used beside the results.
+
+    The result unpacks as `token_ids, logprobs, ranks`, and has `given_logprobs` and
+    `entropy` as attributes. The first call of each kind compiles a kernel.
     """
-    _check_tensors(hidden, weight, targets)
-    vocab_size, rows = len(weight), len(hidden)
-    if type(top_k) is not int or not -1 <= top_k <= vocab_size:
-        raise ValueError(
-            f"top_k must be an integer from 0 to the vocabulary size ({vocab_size}), "
-            f"or -1 for all of it, not {top_k!r}"
-        )
-    top_k = vocab_size if top_k == -1 else top_k
-    scorer = TiledScorer(Head(weight, vocab_size))
-    if workspace_bytes is None:
-        chunk_rows = full_speed_rows(scorer.shape, top_k)
-    elif not isinstance(workspace_bytes, int | float):
-        raise TypeError(f"workspace_bytes must be a number, not {workspace_bytes!r}")
-    elif not (chunk_rows := fastest_chunk(scorer.shape, rows, top_k, workspace_bytes)):
-        raise ValueError(
-            f"workspace_bytes is {workspace_bytes}, but {rows} rows at top_k={top_k} "
-            f"need at least {scoring_bytes(scorer.shape, rows, 1, top_k)}"
-        )
-    scorer.warm_up()
-    every_row = torch.arange(rows, device=hidden.device)
-    return scorer.score(hidden, every_row, targets, top_k, chunk_rows)
-
-
-def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
-    for name, tensor, dimensions in (
-        ("hidden", hidden, 2),
-        ("weight", weight, 2),
-        ("targets", targets, 1),
-    ):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.dim() != dimensions:
-            raise ValueError(
-                f"{name} must be {dimensions}-dimensional, not {list(tensor.shape)}"
+    arguments.check_tensors(hidden, weight, targets)
+    query = Query(
+        targets.long().contiguous(),
+        arguments.top_k_within(top_k, len(weight)),
+        arguments.given_ids_for_rows(given_ids, targets),
+        arguments.temperatures_for_rows(temperature, targets),
+        arguments.checked_entropy(entropy),
+    )
+    head = Head(weight, len(weight))
+    shape = head.shape()
+    # Triton launches on the current device, wherever its arguments are.
+    with torch.cuda.device(hidden.device) if hidden.is_cuda else nullcontext():
+        if hidden.is_cuda:
+            stream = threading.get_ident(), torch.cuda.current_stream()
+            shape = replace(
+                shape, is_first_matmul=stream not in _streams_with_workspace
             )
-        if tensor.device != hidden.device:
-            raise ValueError(f"{name} is on {tensor.device}, hidden on {hidden.device}")
-    if weight.numel() == 0 or weight.shape[1] != hidden.shape[1]:
-        raise ValueError(
-            f"weight must be [vocabulary, {hidden.shape[1]}] and not empty, "
-            f"not {list(weight.shape)}"
-        )
-    if len(targets) != len(hidden):
-        raise ValueError(f"there are {len(targets)} targets for {len(hidden)} rows")
-    if hidden.dtype != weight.dtype or hidden.dtype not in _FLOATS:
-        raise TypeError(
-            "hidden and weight must both be bfloat16, float16 or float32, "
-            f"not {hidden.dtype} and {weight.dtype}"
-        )
-    if targets.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"targets must be int32 or int64, not {targets.dtype}")
+            _streams_with_workspace.add(stream)
+        if not hidden.is_cpu and not _kernels_work(hidden.device, hidden.dtype):
+            shape = replace(shape, lacks_kernels=True)
+        scorer = Scorer(head, shape)
+        chunk_rows = _chunk_within(workspace_bytes, shape, len(hidden), query.top_k)
+        if hidden.is_cpu:
+            scorer.warm_up()
+        return scorer.score(hidden, query, chunk_rows)
+
+
+def _chunk_within(limit: int | None, shape: HeadShape, rows: int, top_k: int) -> int:
+    if limit is None:
+        return full_speed_rows(shape, top_k)
+    if not isinstance(limit, int | float):
+        raise TypeError(f"workspace_bytes must be a number, not {limit!r}")
+    if chunk_rows := fastest_chunk(shape, rows, top_k, limit):
+        return chunk_rows
+    if shape.is_first_matmul:
+        # The caller's own matmuls have most likely made cuBLAS's workspace already.
+        return _chunk_within(limit, replace(shape, is_first_matmul=False), rows, top_k)
+    raise ValueError(
+        f"workspace_bytes is {limit}, but {rows} rows at top_k={top_k} "
+        f"need at least {scoring_bytes(shape, rows, 1, top_k)}"
+    )
+
+
+@cache
+def _kernels_work(device: torch.device, dtype: torch.dtype) -> bool:
+    weight = torch.zeros(1, 1, dtype=dtype, device=device)
+    head, targets = Head(weight, 1), torch.zeros(1, dtype=torch.int64, device=device)
+    try:
+        Scorer(head, head.shape()).score(weight, Query(targets), chunk_rows=1)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        logger.warning("vllm-admission: scoring is slower without Triton: %r", error)
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""Compiles the kernel ahead of time, once for each type and device."""
+"""Compiles the CPU's kernel ahead of time, once for each type."""
 
 import hashlib
 import inspect
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from admission.cost import tiling
-from admission.scoring import kernel
-from admission.scoring.kernel import Kernel, Sums, eager_kernel, reduce_tile
+from admission.cost.tiling import BLOCK
+from admission.scoring import torch_kernel
+from admission.scoring.torch_kernel import Kernel, eager_kernel, reduce_tile
 
 logger = logging.getLogger(__name__)
 
@@ -27,17 +27,20 @@ _OPTIONS = {
 }
 # Shown longer rows, the C++ back end sums them through a std::vector. That halves
 # its speed, and a failure to allocate inside OpenMP would abort the process.
-_CPU_EXAMPLE_COLUMNS = 3072
+_EXAMPLE_COLUMNS = 3072
 
 
 @cache
-def compiled_kernel(dtype: torch.dtype, device: torch.device) -> Kernel:
+def compiled_kernel(dtype: torch.dtype) -> Kernel:
     """`reduce_tile` for contiguous tiles of any size. Calling it never compiles."""
-    example = _example(dtype, device)
+    example = _example(dtype)
     try:
+        from torch._dynamo import config as dynamo_config
         from torch._inductor import config
 
-        with config.patch(_OPTIONS), torch.no_grad():
+        # torch 2.11 compiles ahead of time only if asked to.
+        ahead_of_time = dynamo_config.patch(enable_aot_compile=True)
+        with ahead_of_time, config.patch(_OPTIONS), torch.no_grad():
             function = _load_or_compile(example)
             # The guards would refuse one row, another thread count or another grad
             # mode, none of which the generated code depends on.
@@ -52,16 +55,16 @@ def compiled_kernel(dtype: torch.dtype, device: torch.device) -> Kernel:
     return function
 
 
-def _example(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+def _example(dtype: torch.dtype) -> tuple[Tensor, ...]:
     """Sizes that only guide the compiler. It would take equal ones to be the same."""
-    rows, columns = 72, tiling.tiling_for(device.type).columns
-    if device.type == "cpu":
-        columns = _CPU_EXAMPLE_COLUMNS
-    logits = torch.zeros(
-        rows, columns // tiling.BLOCK, tiling.BLOCK, dtype=dtype, device=device
+    rows = 72
+    blocks = torch.zeros(
+        rows, _EXAMPLE_COLUMNS // BLOCK, BLOCK, dtype=dtype, device="cpu"
     )
-    target = torch.zeros(rows, dtype=torch.float32, device=device)
-    return logits, target, *Sums.start(rows, device)
+    target, rate, sums = (
+        blocks.new_ones(shape, dtype=torch.float32) for shape in (rows, rows, (rows, 3))
+    )
+    return blocks, target, rate, sums, blocks.new_zeros(rows, dtype=torch.int64)
 
 
 def _load_or_compile(example: tuple[Tensor, ...]) -> Any:
@@ -84,10 +87,8 @@ def _saved_path(logits: Tensor) -> Path:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     hardware = torch.backends.cpu.get_cpu_capability()
-    if logits.is_cuda:
-        hardware = torch.cuda.get_device_name(logits.device)
-    inputs = logits.shape, logits.dtype, logits.device
+    inputs = logits.shape, logits.dtype
     key = repr(
-        (inspect.getsource(kernel), _OPTIONS, inputs, hardware, torch.__version__)
+        (inspect.getsource(torch_kernel), _OPTIONS, inputs, hardware, torch.__version__)
     )
     return Path(cache_dir()) / f"admission-{hashlib.sha256(key.encode()).hexdigest()}"

@@ -1,62 +1,101 @@
-"""A language-model head that is a matmul, a bias, a soft cap and a scale."""
+"""The two sources of logits: a weight that we multiply, or the model's own function."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from admission.cost.scoring import matmul_code_bytes
+from admission.cost.reductions import matmul_code_bytes
+from admission.cost.tiling import GPU_ALIGNMENT, HeadShape
 from admission.scoring.failures import check_room
 
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """One rank's shard, without padding. Its tensors are read afresh in each call."""
+    """A matmul, a bias, a soft cap and a scale: one rank's shard, without padding."""
 
     weight: Tensor  # [shard size, hidden size]
     vocab_size: int  # of all shards together
     vocab_start: int = 0
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # contiguous, of the weight's type
     scale: float = 1.0
     soft_cap: float | None = None
+    widens: bool = False  # float32 logits from a 16-bit weight, which needs a GPU
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of a logit."""
+        return torch.float32 if self.widens else self.weight.dtype
+
+    @property
+    def token_ids(self) -> range:
+        return range(self.vocab_start, self.vocab_start + self.weight.shape[0])
+
+    @property
+    def has_cap_or_scale(self) -> bool:
+        return self.soft_cap is not None or self.scale != 1.0
+
+    def shape(self, tp_size: int = 1) -> HeadShape:
+        return HeadShape(
+            self.vocab_size,
+            self.weight.shape[1],
+            self.dtype.itemsize,
+            tp_size,
+            self.weight.device.type,
+            threads=torch.get_num_threads(),
+        )
 
     def write_logits(self, hidden: Tensor, start: int, out: Tensor) -> None:
-        """Fill `out` with the shard's logits from column `start` on."""
-        columns = slice(start, start + out.shape[1])
+        """Fill `out` from column `start` of the shard on, before the cap and scale."""
         check_room(matmul_code_bytes(out.device.type, out.element_size()), out.device)
-        if self.bias is None:
-            torch.mm(hidden, self.weight[columns].T, out=out)
+        width = out.shape[1]
+        # cuBLAS takes seven times as long on 50,257 columns as on 50,256, so the
+        # last few of an odd vocabulary go alone.
+        even = width - width % GPU_ALIGNMENT
+        if even in (0, width):
+            self._multiply(hidden, slice(start, start + width), out)
         else:
-            torch.addmm(self.bias[columns], hidden, self.weight[columns].T, out=out)
-        self._cap_and_scale(out)
+            self._multiply(hidden, slice(start, start + even), out[:, :even])
+            self._multiply(hidden, slice(start + even, start + width), out[:, even:])
 
-    def target_logits(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        """Each row's logit for its target, or zero if another shard holds it."""
-        if len(self.weight) == 0:
-            return hidden.new_zeros(len(rows))
-        columns, inside = locate(targets, self.vocab_start, len(self.weight))
-        products = self.weight.index_select(0, columns).float()
-        logits = products.mul_(hidden.index_select(0, rows)).sum(dim=1)
-        if self.bias is not None:
-            logits += self.bias[columns]
-        # Round where the matmul does, or the target would win or lose every tie.
-        logits = logits.to(self.weight.dtype)
-        self._cap_and_scale(logits)
-        return logits.where(inside, 0)
-
-    def _cap_and_scale(self, logits: Tensor) -> None:
+    def cap_and_scale(self, logits: Tensor) -> None:
+        """In place and step by step, so that each rounds as it does in vLLM."""
         if self.soft_cap is not None:
             logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
         if self.scale != 1.0:
             logits.mul_(self.scale)
 
+    def _multiply(self, hidden: Tensor, columns: slice, out: Tensor) -> None:
+        weight = self.weight[columns].T
+        if self.widens:
+            torch.mm(hidden, weight, out_dtype=torch.float32, out=out)
+            if self.bias is not None:
+                out.add_(self.bias[columns])
+        elif self.bias is None:
+            torch.mm(hidden, weight, out=out)
+        else:
+            torch.addmm(self.bias[columns], hidden, weight, out=out)
 
-def locate(token_ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
-    """Each id's column among `width` from `start`, and whether it is there at all.
 
-    An id that is elsewhere gets a valid column too: picking out the others would
-    make the host wait for the device.
-    """
-    columns = token_ids.long() - start
-    inside = (columns >= 0).logical_and_(columns < width)
-    return columns.clamp_(0, width - 1), inside
+@dataclass(frozen=True, eq=False)
+class ModelHead:
+    """Any other head. Its function gives every rank whole rows of finished logits."""
+
+    compute_logits: Callable[[Tensor], Tensor]
+    vocab_size: int
+    dtype: torch.dtype  # of its logits, as far as that is known beforehand
+
+    has_cap_or_scale = False
+
+    @property
+    def token_ids(self) -> range:
+        return range(self.vocab_size)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.compute_logits(hidden)
+        if logits.shape[1] != self.vocab_size:
+            raise ValueError(
+                f"the model gave {logits.shape[1]} logits a row, not {self.vocab_size}"
+            )
+        return logits

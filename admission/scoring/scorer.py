@@ -1,129 +1,156 @@
-"""What the two scorers share: their results, and the step from logits to logprobs."""
+"""The scorer: it makes logits a tile at a time, and has each reduced at once."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from admission.cost.scoring import HeadShape
-from admission.cost.tiling import padded_rows, usable_rows
-from admission.scoring.kernel import Kernel, Sums, eager_kernel
-from admission.scoring.ranks import Ranks, together
-from admission.scoring.scan import Scan, WriteTile
+from admission.cost.reductions import matmul_code_bytes
+from admission.cost.scoring import logits_bytes
+from admission.cost.tiling import HeadShape, Tile, tile_for
+from admission.scoring.exchange import merge_shards
+from admission.scoring.failures import check_room
+from admission.scoring.head import Head, ModelHead
+from admission.scoring.query import Findings, Query, Scores
+from admission.scoring.ranks import ONE_RANK, Ranks, confirm, together
+from admission.scoring.torch_scan import TorchReduction
 
 
-class Scores(NamedTuple):
-    token_ids: Tensor  # int32 [rows, 1 + k]: the target, then the top k in order
-    logprobs: Tensor  # float32 [rows, 1 + k]
-    ranks: Tensor  # int64 [rows]: how many logits are at least the target's
+class Scan(Protocol):
+    """One call's pass over the logits, which fills in its `Findings`."""
+
+    # Whether tiles must come to `add` with the head's soft cap and scale applied.
+    needs_finished_logits: bool
+    # Whether one tile spans the vocabulary, so that the target's logit is read there.
+    sees_whole_rows: bool
+
+    def target_logits(self, head: Head, hidden: Tensor) -> Tensor:
+        """Each row's target logit before the cap, or 0 if this shard lacks it."""
+
+    def hidden_rows(self, hidden: Tensor, rows: slice) -> Tensor:
+        """The matmul's input for a chunk. It may have spare rows at its end."""
+
+    def tiles(self, num_rows: int) -> Iterator[tuple[int, Tensor]]:
+        """Each tile's first column in the shard, and where to write its logits."""
+
+    def add(self, tile: Tensor, rows: slice, start: int) -> None:
+        """Reduce one of `tiles`."""
+
+    def add_whole_rows(self, logits: Tensor, rows: slice) -> None:
+        """Reduce logits that belong to the model, and leave them as they are."""
+
+    def release(self) -> None:
+        """Free the tile."""
+
+    def finish(self) -> None:
+        """Turn the findings' logits into scores."""
 
 
-@dataclass
-class Task:
-    """One call's inputs, and its outputs while they are still logits."""
+class Reduction(Protocol):
+    """The compiled code that scans run: torch's on a CPU, Triton's on a GPU."""
 
-    hidden: Tensor
-    rows: Tensor
-    asked: Tensor  # [rows] targets, or [rows, m] ids to look up
-    chunk_rows: int
-    logits: Tensor  # laid out as the result
-    top_ids: Tensor | None  # [rows, k]; None when ids are looked up
-    sums: Sums
+    def warm_up(self, head: Head | ModelHead, device: torch.device) -> None:
+        """Compile all that any call can need."""
 
-    @property
-    def top_k(self) -> int:
-        return 0 if self.top_ids is None else self.top_ids.shape[1]
-
-    @property
-    def largest_chunk(self) -> int:
-        return min(self.chunk_rows, len(self.rows))
-
-    def chunks(self, size: int | None = None) -> Iterator[slice]:
-        size = size or self.chunk_rows
-        return (slice(i, i + size) for i in range(0, len(self.rows), size))
-
-    def padded_hidden(self, chunk: slice) -> Tensor:
-        rows = self.rows[chunk]
-        padding = rows[:1].expand(padded_rows(len(rows)) - len(rows))
-        return self.hidden.index_select(0, torch.cat((rows, padding)))
-
-    def reduce(self, scan: Scan, chunk: slice, write_tile: WriteTile) -> None:
-        asked, logits = self.asked[chunk], self.logits[chunk]
-        if self.top_ids is None:
-            sums = scan.pick(write_tile, asked, logits)
-        else:
-            top = logits[:, 1:], self.top_ids[chunk]
-            sums = scan.rank(write_tile, asked, logits[:, 0], *top)
-        for whole, part in zip(self.sums, sums, strict=True):
-            whole[chunk] = part
+    def scan(
+        self,
+        head: Head | ModelHead,
+        shape: HeadShape,
+        tile: Tile,
+        query: Query,
+        findings: Findings,
+    ) -> Scan: ...
 
 
-class Scorer(ABC):
+class Scorer:
     """Scores rows of hidden states, at most `chunk_rows` at a time.
 
     Every rank makes the same calls. If memory runs out on any, the call raises an
     allocation failure on all, and can be made again with a smaller chunk.
     """
 
-    def __init__(self, shape: HeadShape, ranks: Ranks, raw_logits: bool) -> None:
-        self.shape, self.ranks, self.raw_logits = shape, ranks, raw_logits
-        self.kernel: Kernel = eager_kernel
+    def __init__(
+        self,
+        head: Head | ModelHead,
+        shape: HeadShape,
+        ranks: Ranks = ONE_RANK,
+        reduction: Reduction | None = None,
+    ) -> None:
+        self.head, self.shape, self.ranks = head, shape, ranks
+        self.reduction = reduction or _reduction_for(head, shape)
 
-    @abstractmethod
     def warm_up(self) -> None:
-        """Compile. No other method does, and without it they are only slower."""
-
-    @abstractmethod
-    def _fill(self, task: Task) -> None:
-        """Write the task's logits, ids and sums over the whole vocabulary."""
+        """Compile, for the current device, all that any later call can need."""
+        device = torch.empty(0, device=self.shape.device).device
+        self.reduction.warm_up(self.head, device)
 
     @torch.no_grad()
-    def score(
-        self, hidden: Tensor, rows: Tensor, targets: Tensor, top_k: int, chunk_rows: int
-    ) -> Scores:
-        """Score `hidden[rows]`. A target outside the vocabulary gets -inf."""
-        chunk_rows = self._agree_on(chunk_rows)
-        with together(self.ranks):
-            ids = hidden.new_empty(len(rows), 1 + top_k, dtype=torch.int32)
-            logits = torch.empty_like(ids, dtype=torch.float32)
-            sums = Sums.start(len(rows), hidden.device)
-            self._run(Task(hidden, rows, targets, chunk_rows, logits, ids[:, 1:], sums))
-            unknown = self._unknown(targets)
-            ids[:, 0] = targets
-            logits[:, 0].masked_fill_(unknown, -torch.inf)
-            ranks = sums.rank.long().masked_fill_(unknown, self.shape.vocab_size + 1)
-        return Scores(ids, logits, ranks)
-
-    @torch.no_grad()
-    def score_ids(
-        self, hidden: Tensor, rows: Tensor, token_ids: Tensor, chunk_rows: int
-    ) -> Tensor:
-        """Each row's logprobs for its own [rows, m] ids. A negative id gets -inf."""
-        chunk_rows = self._agree_on(chunk_rows)
-        with together(self.ranks):
-            logits = hidden.new_zeros(token_ids.shape, dtype=torch.float32)
-            sums = Sums.start(len(rows), hidden.device)
-            self._run(Task(hidden, rows, token_ids, chunk_rows, logits, None, sums))
-            logits.masked_fill_(self._unknown(token_ids), -torch.inf)
-        return logits
-
-    def _agree_on(self, chunk_rows: int) -> int:
+    def score(self, hidden: Tensor, query: Query, chunk_rows: int) -> Scores:
         # The chunk sets the number of collectives, so it must be the same everywhere.
         chunk_rows = self.ranks.least(chunk_rows)
         if chunk_rows < 1:
             raise ValueError(f"chunk_rows must be at least 1, not {chunk_rows}")
-        return usable_rows(chunk_rows)
+        with together(self.ranks):
+            findings = Findings(query)
+            if num_rows := len(query.targets):
+                tile = tile_for(self.shape, num_rows, chunk_rows, query.top_k)
+                self._fill(findings, hidden, query, tile)
+        return findings.as_scores()
 
-    def _run(self, task: Task) -> None:
-        if len(task.rows):
-            self._fill(task)
-        if not self.raw_logits:
-            task.logits.sub_(task.sums.peak[:, None]).sub_(
-                task.sums.total.log()[:, None]
-            )
+    def _fill(
+        self, findings: Findings, hidden: Tensor, query: Query, tile: Tile
+    ) -> None:
+        head, chunks = self.head, query.chunks(tile.rows)
+        scan = self.reduction.scan(head, self.shape, tile, query, findings)
+        if isinstance(head, ModelHead):
+            for rows in chunks:
+                self._check_room_for_logits(tile.rows, hidden.device)
+                scan.add_whole_rows(head.logits(scan.hidden_rows(hidden, rows)), rows)
+        else:
+            if not scan.sees_whole_rows:
+                findings.logits[:, 0] = self._target_logits(head, scan, hidden)
+            for rows in chunks:
+                _scan_chunk(head, scan, scan.hidden_rows(hidden, rows), rows)
+            scan.release()
+            if not head.token_ids:
+                findings.set_to_nothing()
+            if self.ranks.size > 1:
+                merge_shards(findings, query, self.shape, tile, self.ranks)
+        scan.finish()
 
-    def _unknown(self, token_ids: Tensor) -> Tensor:
-        return (token_ids < 0).logical_or_(token_ids >= self.shape.vocab_size)
+    def _target_logits(self, head: Head, scan: Scan, hidden: Tensor) -> Tensor:
+        """A rank can be counted tile by tile only if its logit is known before."""
+        logits = scan.target_logits(head, hidden)
+        if self.ranks.size > 1:
+            check_room(logits.nbytes, logits.device)
+            confirm(self.ranks)
+            logits = self.ranks.all_reduce(logits)
+        if scan.needs_finished_logits:
+            head.cap_and_scale(logits)
+        return logits
+
+    def _check_room_for_logits(self, num_rows: int, device: torch.device) -> None:
+        """Neither the model's gather nor a CPU's matmul survives a lack of memory."""
+        shape = self.shape
+        code_bytes = matmul_code_bytes(shape.device, shape.itemsize)
+        if code_bytes or self.ranks.size > 1:
+            check_room(logits_bytes(shape, num_rows) + code_bytes, device)
+            confirm(self.ranks)
+
+
+def _scan_chunk(head: Head, scan: Scan, states: Tensor, rows: slice) -> None:
+    for start, tile in scan.tiles(states.shape[0]):
+        head.write_logits(states, start, tile)
+        if scan.needs_finished_logits:
+            head.cap_and_scale(tile)
+        scan.add(tile, rows, start)
+
+
+def _reduction_for(head: Head | ModelHead, shape: HeadShape) -> Reduction:
+    if not shape.uses_triton:
+        return TorchReduction()
+    # Not at the top: a CPU needs no Triton.
+    from admission.scoring.triton_scan import TritonReduction
+
+    return TritonReduction(head.dtype, head.has_cap_or_scale)

@@ -1,30 +1,10 @@
-"""The candidates for each row's top k, carried from tile to tile."""
+"""The candidates for each row's top k, which a CPU carries from tile to tile."""
 
 import torch
 from torch import Tensor
 
-from admission.cost.tiling import BLOCK, Tiling, group_size
-
-
-def top_k_of(values: Tensor, top_k: int, in_order: bool) -> tuple[Tensor, Tensor]:
-    """`torch.topk`, searching only the k groups of columns with the largest maxima."""
-    rows, width = values.shape
-    size = group_size(width, top_k)
-    if size == 1:
-        return values.topk(top_k, sorted=in_order)
-    # A group's columns lie far apart, so that its maximum needs no shuffles.
-    groups = width // size
-    grouped = values[:, : size * groups].unflatten(1, (size, groups))
-    best = grouped.amax(dim=1).topk(top_k, sorted=False).indices
-    members = grouped.gather(2, best[:, None].expand(rows, size, top_k)).flatten(1)
-    candidates = torch.cat((members, values[:, size * groups :]), dim=1)
-    del members
-    top, places = candidates.topk(top_k, sorted=in_order)
-    # Past the groups' members, a place is one of the columns that were left over.
-    member = places.div(top_k, rounding_mode="floor").clamp_max_(size)
-    places.sub_(member, alpha=top_k)
-    group = best.gather(1, places.clamp_max(top_k - 1))
-    return top, group.where(member < size, places).add_(member, alpha=groups)
+from admission.cost.tiling import BLOCK, searches_blocks
+from admission.scoring.selection import top_k_of
 
 
 class BlockShortlist:
@@ -114,8 +94,8 @@ class WideShortlist:
         return logits, ids
 
 
-def room_for_blocks(tiling: Tiling, rows: int, top_k: int, shard_size: int) -> int:
+def room_for_blocks(rows: int, top_k: int, shard_size: int) -> int:
     """The logits on each side of the tile: the kept blocks, and a last short one."""
-    if top_k == 0 or not tiling.searches_blocks(top_k):
+    if top_k == 0 or not searches_blocks(top_k):
         return 0
     return rows * (min(top_k, shard_size // BLOCK) + 1) * BLOCK

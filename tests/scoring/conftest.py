@@ -1,9 +1,20 @@
-"""These tests need only torch. With ADMISSION_TESTBED=0 they also run on a GPU."""
+"""These tests need no vLLM. With ADMISSION_TESTBED=0 they also run on a GPU."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
+from admission.scoring import ModelHead, Scorer
+from admission.scoring.ranks import ONE_RANK
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_interpreter = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter"
+)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -22,6 +33,26 @@ def problem(rows, vocab_size, hidden_size=32, dtype=torch.float32, device="cpu")
     return hidden.to(device, dtype), weight.to(device, dtype), targets.to(device)
 
 
+def logits_of(head, hidden):
+    """As vLLM computes them."""
+    if head.widens:
+        hidden = hidden.float()
+    bias = None if head.bias is None else head.bias.to(hidden.dtype)
+    logits = torch.nn.functional.linear(hidden, head.weight.to(hidden.dtype), bias)
+    if head.soft_cap:
+        logits = (logits / head.soft_cap).tanh() * head.soft_cap
+    return logits * head.scale if head.scale != 1 else logits
+
+
+def scorer_for(head, tiled=True, ranks=ONE_RANK, **changes):
+    """`changes` go to its shape: `device="cuda"` takes a GPU's path on a CPU."""
+    shape = replace(head.shape(ranks.size), tiled=tiled, **changes)
+    if tiled:
+        return Scorer(head, shape, ranks)
+    own = ModelHead(lambda hidden: logits_of(head, hidden), head.vocab_size, head.dtype)
+    return Scorer(own, shape, ranks)
+
+
 def assert_right(scores, logits, targets, top_k, tolerance=1e-4):
     truth = logits.double().log_softmax(-1)
     token_ids, logprobs, ranks = scores
@@ -34,3 +65,46 @@ def assert_right(scores, logits, targets, top_k, tolerance=1e-4):
     own = truth.gather(1, targets[:, None])
     assert ((truth > own + tolerance).sum(1) < ranks).all()
     assert (ranks <= (truth >= own - tolerance).sum(1)).all()
+
+
+class ThreadRanks:
+    """Tensor-parallel ranks as threads, which note the largest tensor sent.
+
+    One runs at a time, since Triton's interpreter keeps its state in globals.
+    """
+
+    def __init__(self, size):
+        self.size, self.most_sent = size, 0
+        self.barrier = threading.Barrier(size, timeout=60)
+        self.turn = threading.Lock()
+        self.values = {}
+
+    def exchange(self, value):
+        self.values[threading.get_ident()] = value
+        self.turn.release()
+        try:
+            self.barrier.wait()
+            values = [self.values[thread] for thread in sorted(self.values)]
+            self.barrier.wait()
+        finally:
+            self.turn.acquire()
+        return values
+
+    def all_reduce(self, tensor):
+        return sum(self.exchange(tensor.clone()))
+
+    def all_gather(self, tensor):
+        self.most_sent = max(self.most_sent, tensor.numel())
+        return torch.cat(self.exchange(tensor))
+
+    def least(self, value):
+        return min(self.exchange(value))
+
+    def score(self, heads, hidden, query, chunk_rows=32, **changes):
+        def work(head):
+            with self.turn:
+                scorer = scorer_for(head, ranks=self, **changes)
+                return scorer.score(hidden, query, chunk_rows)
+
+        with ThreadPoolExecutor(self.size) as pool:
+            return [pool.submit(work, head) for head in heads]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from admission.cost.scoring import full_speed_rows, result_bytes, scoring_bytes
-from admission.scoring import Head, LogitsScorer, TiledScorer, score
+from admission.scoring import Head, Query, score
 from tests.peaks import peak_bytes
-from tests.scoring.conftest import problem
+from tests.scoring.conftest import problem, scorer_for
 
 MIB = 1 << 20
 
@@ -30,12 +30,14 @@ def test_it_is_never_low_and_within_a_quarter_above_8_mib(
         if top_k == vocab_size and rows > 45:
             continue
         hidden, weight, targets = problem(rows, vocab_size, 64, dtype, device)
-        scorer = TiledScorer(Head(weight, vocab_size))
-        if not tiled:
-            scorer = LogitsScorer(lambda states, w=weight: states @ w.T, scorer.shape)
+        scorer = scorer_for(Head(weight, vocab_size), tiled)
         scorer.warm_up()
         chunk = full_speed_rows(scorer.shape, top_k)
-        arguments = hidden, torch.arange(rows, device=device), targets, top_k, chunk
+        arguments = (
+            hidden,
+            Query(targets, top_k, positions=torch.arange(rows, device=device)),
+            chunk,
+        )
         measured = peak_bytes(lambda s=scorer, a=arguments: s.score(*a), device)
         estimate = scoring_bytes(scorer.shape, rows, chunk, top_k) + result_bytes(
             rows, top_k

@@ -1,24 +1,15 @@
 import os
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from admission.cost.scoring import HeadShape
-from admission.cost.tiling import tiling_for
-from admission.scoring import (
-    Head,
-    LogitsScorer,
-    TiledScorer,
-    is_allocation_failure,
-    score,
-)
-from tests.scoring.conftest import assert_right, problem
+from admission.cost.tiling import shortlist_columns
+from admission.scoring import Head, Query, is_allocation_failure, score
+from tests.scoring.conftest import ThreadRanks, assert_right, problem
 
 # Four units in the last place of a logit near 8.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.032, torch.bfloat16: 0.25}
@@ -64,7 +55,7 @@ def test_ties_count_against_the_target():
 
 def test_a_wide_top_k_survives_several_prunings():
     vocab_size, top_k = 70_001, 200
-    assert tiling_for("cpu").shortlist_columns(top_k, vocab_size) < vocab_size / 3
+    assert shortlist_columns(top_k, vocab_size) < vocab_size / 3
     hidden, weight, targets = problem(9, vocab_size, 8)
     scores = score(hidden, weight, targets, top_k)
     assert_right(scores, hidden @ weight.T, targets, top_k)
@@ -79,27 +70,45 @@ def test_a_target_outside_the_vocabulary_scores_as_in_vllm():
     assert token_ids[:, 1].tolist() == (hidden @ weight.T).argmax(1).tolist()
 
 
-@pytest.mark.parametrize("tiled", [True, False])
-def test_bias_soft_cap_scale_and_named_ids(tiled):
-    hidden, weight, targets = problem(40, 9001)
-    bias, rows = torch.linspace(-1, 1, 9001), torch.arange(5, 40, 2)
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("per_row", [False, True], ids=["for all rows", "for each"])
+def test_temperature_entropy_and_given_ids(device, dtype, per_row):
+    hidden, weight, targets = problem(70, 20_011, dtype=dtype, device=device)
+    temperature = torch.linspace(0.7, 2, 70, device=device) if per_row else 0.7
+    given_ids = torch.randint(20_011, (70, 300) if per_row else (3,), device=device)
+    options = {
+        "given_ids": given_ids.int(),
+        "temperature": temperature,
+        "entropy": True,
+    }
+    scores = score(hidden, weight, targets, 5, **options)
 
-    def logits_of(states):
-        return 0.5 * 3 * ((states @ weight.T + bias) / 3).tanh()
+    logits = ((hidden @ weight.T).double().T / temperature).T
+    assert_right(scores, logits, targets, 5, TOLERANCES[dtype])
+    truth = logits.log_softmax(1)
+    close = {"rtol": 0, "atol": TOLERANCES[dtype], "check_dtype": False}
+    expected = truth.gather(1, given_ids.expand(70, -1))
+    torch.testing.assert_close(scores.given_logprobs, expected, **close)
+    torch.testing.assert_close(scores.entropy, -(truth.exp() * truth).sum(1), **close)
 
-    scorer = LogitsScorer(logits_of, HeadShape(9001, 32, 4))
-    if tiled:
-        scorer = TiledScorer(Head(weight, 9001, 0, bias, scale=0.5, soft_cap=3.0))
-    logits = logits_of(hidden[rows])
-    assert_right(
-        scorer.score(hidden, rows, targets[rows], 4, 8), logits, targets[rows], 4
-    )
 
-    named = torch.tensor([0, 9000, -1]).expand(len(rows), 3)
-    expected = logits.log_softmax(1)[:, [0, 9000, 0]].index_fill(
-        1, torch.tensor(2), -torch.inf
-    )
-    torch.testing.assert_close(scorer.score_ids(hidden, rows, named, 8), expected)
+@pytest.mark.parametrize("temperature", [1e-300, 1e300])
+def test_an_extreme_temperature_gives_its_limit(device, temperature):
+    hidden, weight, _ = problem(3, 100, device=device)
+    best = (hidden @ weight.T).argmax(1)
+    scores = score(hidden, weight, best, temperature=temperature, entropy=True)
+    limit = pytest.approx([0 if temperature < 1 else 4.60517] * 3, abs=1e-4)
+    assert scores.entropy.tolist() == limit
+    assert (-scores.logprobs[:, 0]).tolist() == limit
+
+
+def test_a_row_of_nan_spoils_no_other(device):
+    hidden, weight, targets = problem(40, 20_011, device=device)
+    sound = score(hidden, weight, targets, 5)
+    hidden[7, 0] = torch.nan
+    scores, others = score(hidden, weight, targets, 5), torch.arange(40) != 7
+    assert scores.logprobs[7].isnan().all()
+    assert all(a[others].equal(b[others]) for a, b in zip(scores, sound, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -112,57 +121,20 @@ def test_bias_soft_cap_scale_and_named_ids(tiled):
         ({"targets": [1, 2]}, "must be a tensor"),
         ({"weight": torch.zeros(100, 5)}, r"\[vocabulary, 32\]"),
         ({"weight": torch.zeros(100, 32).half()}, "must both be"),
+        ({"temperature": 0}, "above 0"),
+        ({"temperature": float("nan")}, "above 0"),
+        ({"temperature": torch.tensor([1.0, -1.0])}, "above 0"),
+        ({"temperature": torch.ones(3)}, r"one number or \[2\]"),
+        ({"temperature": "1"}, "a number or a tensor"),
+        ({"given_ids": torch.zeros(3, 1, dtype=torch.long)}, "3 rows, not 2"),
+        ({"given_ids": torch.zeros(3)}, "given_ids must be int32"),
+        ({"entropy": 1}, "True or False"),
     ],
 )
 def test_bad_input_is_named(change, message):
     given = dict(zip(("hidden", "weight", "targets"), problem(2, 100), strict=True))
     with pytest.raises((TypeError, ValueError), match=message):
         score(**given | change)
-
-
-class ThreadRanks:
-    """Tensor-parallel ranks as threads, which note the largest tensor sent."""
-
-    def __init__(self, size):
-        self.size, self.most_sent = size, 0
-        self.barrier = threading.Barrier(size, timeout=20)
-        self.values = {}
-
-    def exchange(self, value):
-        self.values[threading.get_ident()] = value
-        self.barrier.wait()
-        values = [self.values[thread] for thread in sorted(self.values)]
-        self.barrier.wait()
-        return values
-
-    def all_reduce(self, tensor):
-        return sum(self.exchange(tensor.clone()))
-
-    def all_gather(self, tensor):
-        self.most_sent = max(self.most_sent, tensor.numel())
-        return torch.cat(self.exchange(tensor))
-
-    def least(self, value):
-        return min(self.exchange(value))
-
-    def score(self, heads, hidden, targets, top_k):
-        def work(head):
-            rows = torch.arange(len(hidden))
-            return TiledScorer(head, self).score(hidden, rows, targets, top_k, 32)
-
-        with ThreadPoolExecutor(self.size) as pool:
-            return [pool.submit(work, head) for head in heads]
-
-
-@pytest.mark.parametrize("top_k", [0, 5, 600])
-def test_shards_exchange_no_logits(top_k):
-    hidden, weight, targets = problem(50, 9500)
-    edges = [(0, 9000), (9000, 9500), (9500, 9500)]  # the last is all padding
-    ranks = ThreadRanks(3)
-    heads = [Head(weight[start:end], 9500, start) for start, end in edges]
-    for outcome in ranks.score(heads, hidden, targets, top_k):
-        assert_right(outcome.result(), hidden @ weight.T, targets, top_k)
-    assert ranks.most_sent <= 50 * (3 + 2 * top_k)
 
 
 def test_one_rank_out_of_memory_fails_all_and_strands_none():
@@ -172,7 +144,7 @@ def test_one_rank_out_of_memory_fails_all_and_strands_none():
 
     hidden, weight, targets = problem(50, 200)
     heads = [Head(weight[:100], 200), FullHead(weight[100:], 200, 100)]
-    for outcome in ThreadRanks(2).score(heads, hidden, targets, 1):
+    for outcome in ThreadRanks(2).score(heads, hidden, Query(targets, 1)):
         assert is_allocation_failure(outcome.exception())
 
 

@@ -12,11 +12,11 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from admission.controller.plan import Job, Span
-from admission.cost.scoring import full_speed_rows
+from admission.cost.scoring import fastest_chunk, full_speed_rows, scoring_bytes
 from admission.cost.step import Output
 from admission.engine.messages import column_key
 from admission.engine.worker.stage import SamplingStage
-from admission.scoring import Scorer
+from admission.scoring import Query, Scorer, Scores
 from admission.scoring.ranks import together
 
 SEAMS = (
@@ -40,6 +40,8 @@ SEAMS = (
 
 # Warm-up sizes the KV cache. Wider requests are split, so need no room kept for them.
 WARM_UP_TOP_K = 20
+# A patched head may hold a float32 copy of its logits beside the 16-bit ones.
+PATCHED_HEAD_COPIES = 3
 
 
 class PromptScorer:
@@ -77,31 +79,41 @@ class PromptScorer:
             return {}
         else:
             jobs = stage.plan.jobs
+        if not jobs:
+            return {}
 
-        tensors = {}
+        scorer, tensors = self._current_scorer(), {}
         for index, job in enumerate(jobs):
             with stage.stopwatch.running():
-                work = partial(self._score, job, hidden, batch)
-                columns = stage.attempt_ever_smaller(work, job.chunk_rows)
-            if columns is not None:
-                for name, column in zip(job.output.columns, columns, strict=True):
-                    tensors[column_key(index, name)] = column
+                work = partial(self._score, scorer, job, hidden, batch)
+                scores = stage.attempt_ever_smaller(work, self._chunk_rows(scorer, job))
+            if scores is not None:
+                for name in job.output.columns:
+                    tensors[column_key(index, name)] = getattr(scores, name)
         return tensors
 
+    def _chunk_rows(self, scorer: Scorer, job: Job) -> int:
+        """The job's chunk, unless the head was patched since the shapes were fixed."""
+        planned, rows, top_k = self._stage.shapes.head, job.rows, job.output.top_k
+        if scorer.shape.tiled == planned.tiled:
+            return job.chunk_rows
+        room = scoring_bytes(planned, rows, job.chunk_rows, top_k)
+        return fastest_chunk(scorer.shape, rows, top_k, room / PATCHED_HEAD_COPIES) or 1
+
     def _score(
-        self, job: Job, hidden: torch.Tensor, batch: InputBatch, chunk_rows: int
-    ) -> tuple[torch.Tensor, ...]:
-        to_device = partial(async_tensor_h2d, device=hidden.device, dtype=torch.int64)
+        self,
+        scorer: Scorer,
+        job: Job,
+        hidden: torch.Tensor,
+        batch: InputBatch,
+        chunk_rows: int,
+    ) -> Scores:
+        runs = _runs_in_step(job.spans, batch)
+        if len(runs) == 1:
+            hidden = hidden[runs[0].start : runs[0].stop]
         with together(self._stage.ranks):
-            rows, targets = to_device(
-                np.stack([_locate(job.spans, batch), job.targets])
-            )
-            given_ids = None if job.given_ids is None else to_device(job.given_ids)
-        scorer = self._current_scorer()
-        scores = scorer.score(hidden, rows, targets, job.output.top_k, chunk_rows)
-        if given_ids is None:
-            return scores
-        return *scores, scorer.score_ids(hidden, rows, given_ids, chunk_rows)
+            query = _upload(job, runs, hidden.device)
+        return scorer.score(hidden, query, chunk_rows)
 
     def _warm_up_jobs(self, batch: InputBatch) -> tuple[Job, ...]:
         spans = tuple(
@@ -121,11 +133,41 @@ class PromptScorer:
         return (job,) if spans else ()
 
 
-def _locate(spans: tuple[Span, ...], batch: InputBatch) -> np.ndarray:
-    """Each row's place in the step."""
-    index_of = {req_id: i for i, req_id in enumerate(batch.req_ids)}
-    lengths = [span.end - span.start for span in spans]
-    reqs = np.repeat([index_of[span.req_id] for span in spans], lengths)
-    positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
-    offsets = positions - batch.num_computed_prefill_tokens_np[reqs]
-    return batch.query_start_loc_np[reqs] + offsets
+def _runs_in_step(spans: tuple[Span, ...], batch: InputBatch) -> list[range]:
+    """Where each span's rows are among the step's hidden states."""
+    offsets = batch.query_start_loc_np[: len(batch.req_ids)]
+    offsets = offsets - batch.num_computed_prefill_tokens_np
+    offset_of = dict(zip(batch.req_ids, offsets.tolist(), strict=True))
+    return [
+        range(offset_of[req_id] + start, offset_of[req_id] + end)
+        for req_id, start, end in spans
+    ]
+
+
+def _upload(job: Job, runs: list[range], device: torch.device) -> Query:
+    """The job's arrays on the device. They go as one, since each copy is a launch."""
+    assert job.targets is not None
+    output, rows = job.output, len(job.targets)
+    parts = {"targets": job.targets}
+    if len(runs) > 1:
+        parts["positions"] = np.concatenate([np.arange(r.start, r.stop) for r in runs])
+    if job.given_ids is not None:
+        parts["given_ids"] = job.given_ids.ravel()
+    if job.temperatures is not None:
+        # Two float32 travel in each int64.
+        pairs = np.resize(job.temperatures.astype(np.float32), rows + rows % 2)
+        parts["temperatures"] = pairs.view(np.int64)
+    packed = np.concatenate(list(parts.values()), dtype=np.int64)
+    sizes = [len(part) for part in parts.values()]
+    pieces = async_tensor_h2d(packed, device=device).split_with_sizes(sizes)
+    sent = dict(zip(parts, pieces, strict=True))
+    given_ids, temperatures = sent.get("given_ids"), sent.get("temperatures")
+    return Query(
+        sent["targets"],
+        output.top_k,
+        None if given_ids is None else given_ids.view(rows, output.num_given),
+        None if temperatures is None else temperatures.view(torch.float32)[:rows],
+        output.entropy,
+        output.raw_logits,
+        sent.get("positions"),
+    )

@@ -1,0 +1,261 @@
+"""The GPU's kernels. Each program takes one row, and `Findings` has the layout.
+
+Triton compiles a kernel anew for each pattern of alignment among its pointers, and
+for each integer that is 1 or a multiple of 16. That would happen while serving, so
+it is switched off for all but the tile, whose alignment is always the same.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from admission.cost import tiling
+from admission.scoring import query
+
+LOG2_E = tl.constexpr(query.LOG2_E)
+LOWEST = tl.constexpr(query.LOWEST)
+LEAST_EXPONENT = tl.constexpr(query.LEAST_EXPONENT)
+COLDEST = tl.constexpr(query.COLDEST)
+HOTTEST = tl.constexpr(query.HOTTEST)
+SEGMENT = tl.constexpr(tiling.SEGMENT)
+MAX_SLOTS = tl.constexpr(tiling.KERNEL_TOP_K)
+# A lane is a strand of a row's columns that has its own maximum and sums.
+LANES = tl.constexpr(128)
+RUN = tl.constexpr(8)  # neighbouring logits that one load brings
+
+
+def _kernel(function: Callable[..., None]) -> Any:
+    parameters = inspect.signature(function).parameters
+    loose = [name for name in parameters if name.islower() and "tile" not in name]
+    return triton.jit(function, do_not_specialize=loose)
+
+
+@triton.jit
+def _capped(x, cap, scale, dtype: tl.constexpr, CAPS: tl.constexpr):
+    """vLLM's soft cap and scale, rounded at each step as its in-place ones are."""
+    x = x.to(tl.float32)
+    if CAPS:
+        if cap > 0:
+            x = (x / cap).to(dtype).to(tl.float32)
+            x = (2 * tl.sigmoid(2 * x) - 1).to(dtype).to(tl.float32)  # tanh
+            x = (x * cap).to(dtype).to(tl.float32)
+        x = (x * scale).to(dtype).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _temperature(temperatures, has_temperatures, row):
+    temperature = tl.load(temperatures + row, has_temperatures != 0, 1.0)
+    return tl.minimum(tl.maximum(temperature, COLDEST), HOTTEST)
+
+
+@triton.jit
+def _lowered_moment(total, moment, shift):
+    """A moment once the peak has risen, which adds `shift` to every exponent."""
+    return (moment + tl.maximum(shift, LEAST_EXPONENT) * total) * tl.exp2(shift)
+
+
+# fmt: off
+@_kernel
+def find_targets(
+    out, targets, positions, has_positions, hidden, hidden_stride, hidden_step,
+    weight, weight_stride, weight_step, bias, has_bias, first_id, shard_size, size,
+):
+    """Each target's logit by a dot product, or 0 if it is in another shard."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.load(targets + row) - first_id
+    is_here = (column >= 0) & (column < shard_size)
+    position = tl.load(positions + row, has_positions != 0, row)
+    state, weights = hidden + position * hidden_stride, weight + column * weight_stride
+    products = tl.zeros((1024,), tl.float32)
+    for start in range(0, size, 1024):
+        at = start + tl.arange(0, 1024).to(tl.int64)
+        wanted = (at < size) & is_here
+        x = tl.load(state + at * hidden_step, wanted, 0).to(tl.float32)
+        products += x * tl.load(weights + at * weight_step, wanted, 0).to(tl.float32)
+    offset = tl.load(bias + column, is_here & (has_bias != 0), 0).to(tl.float32)
+    tl.store(out + row, (tl.sum(products) + offset).to(out.dtype.element_ty))
+
+
+@_kernel
+def reduce_tile(
+    tile, tile_stride, width, first_row, first_id, is_first, is_last, is_whole,
+    targets, temperatures, has_temperatures, given_ids, given_stride, num_given,
+    token_ids, found_logits, given_logits, sums, ranks, top_k, cap, scale,
+    SLOTS: tl.constexpr, CAPS: tl.constexpr, ENTROPY: tl.constexpr,
+):
+    """Add one tile of a shard to each row's findings. Launch it with one warp a row.
+
+    `is_whole` says that the tile spans the vocabulary. It is then only read. `SLOTS`
+    is room for the top k, which are left in no order; with none they are not sought.
+    """
+    dtype: tl.constexpr = tile.dtype.element_ty
+    logits = tile + tl.program_id(0).to(tl.int64) * tile_stride
+    row = first_row + tl.program_id(0).to(tl.int64)
+    found, found_ids = found_logits + row * (1 + top_k), token_ids + row * (1 + top_k)
+    own = tl.load(targets + row) - first_id
+    is_here = (own >= 0) & (own < width)
+    if is_whole:
+        target = tl.load(logits + own, is_here, 0).to(tl.float32)
+    else:
+        # The target must count itself, whichever way the matmul rounded it.
+        target = tl.load(found)
+        tl.store(logits + own, target.to(dtype), is_here)
+    tl.debug_barrier()
+    target = _capped(target, cap, scale, dtype, CAPS)
+    lane = tl.arange(0, LANES)
+
+    for first_given in range(0, num_given, LANES):
+        place = first_given + lane
+        is_given = place < num_given
+        where = tl.load(given_ids + row * given_stride + place, is_given, -1) - first_id
+        inside = (where >= 0) & (where < width)
+        given = _capped(tl.load(logits + where, inside, 0), cap, scale, dtype, CAPS)
+        given = tl.where(inside, given, float("-inf"))
+        is_written = is_given & (inside | (is_first != 0))
+        tl.store(given_logits + row * num_given + place, given, is_written)
+
+    rate = LOG2_E / _temperature(temperatures, has_temperatures, row)
+    goes_on = is_first == 0
+    peak = tl.load(sums + row * 3, goes_on, LOWEST)
+    total = tl.load(sums + row * 3 + 1, goes_on, 0.0)
+    moment = tl.load(sums + row * 3 + 2, goes_on, 0.0)
+    counts = tl.zeros((LANES,), tl.int32)
+    if SLOTS > 0:
+        # The shard's first k logits fill the slots, so that every slot has a token
+        # of its own even if the rest of the row is -inf or NaN.
+        slot = tl.arange(0, SLOTS)
+        seeds = tl.where(goes_on, 0, tl.minimum(top_k, width))
+        best = tl.load(found + 1 + slot, (slot < top_k) & goes_on, float("-inf"))
+        ids = tl.load(found_ids + 1 + slot, (slot < top_k) & goes_on, -1)
+        seed = _capped(tl.load(logits + slot, slot < seeds, 0), cap, scale, dtype, CAPS)
+        best = tl.where(slot < seeds, seed, tl.where(slot < top_k, best, float("inf")))
+        ids = tl.where(slot < seeds, first_id + slot, ids)
+        worst = tl.min(best)
+
+    # A mask that can end inside a run would split every load into eight.
+    loadable = (width + RUN - 1) // RUN * RUN
+    for segment in range(0, width, SEGMENT):
+        # Lanes keep their own figures, so this loop never talks across threads.
+        maxima = tl.full((LANES,), LOWEST, tl.float32)
+        totals = tl.zeros((LANES,), tl.float32)
+        moments = tl.zeros((LANES,), tl.float32)
+        for start in range(segment, tl.minimum(segment + SEGMENT, width), LANES * RUN):
+            columns = start + lane[:, None] * RUN + tl.arange(0, RUN)[None, :]
+            x = tl.load(logits + columns, columns < loadable, 0)
+            x = _capped(x, cap, scale, dtype, CAPS)
+            if start + LANES * RUN > width:
+                x = tl.where(columns < width, x, float("-inf"))
+            new = tl.maximum(maxima, tl.max(x, 1))
+            shift, exponents = (maxima - new) * rate, (x - new[:, None]) * rate
+            terms = tl.exp2(exponents)
+            if ENTROPY:
+                added = tl.sum(terms * tl.maximum(exponents, LEAST_EXPONENT), 1)
+                moments = _lowered_moment(totals, moments, shift) + added
+            totals = totals * tl.exp2(shift) + tl.sum(terms, 1)
+            counts += tl.sum((x >= target).to(tl.int32), 1)
+            maxima = new
+        largest = tl.max(maxima)
+        new_peak = tl.maximum(peak, largest)
+        drop, drops = (peak - new_peak) * rate, (maxima - new_peak) * rate
+        if ENTROPY:
+            moment = _lowered_moment(total, moment, drop)
+            moment += tl.sum(_lowered_moment(totals, moments, drops))
+        total = total * tl.exp2(drop) + tl.sum(totals * tl.exp2(drops))
+        peak = new_peak
+
+        # Reread only the lanes whose maximum beats the k-th best so far: at most k,
+        # and soon none.
+        if SLOTS > 0:
+            member = tl.arange(0, SEGMENT // LANES)
+            if worst == float("-inf"):  # LOWEST would beat it in a lane of only -inf
+                maxima = tl.where(totals == 0, float("-inf"), maxima)
+                largest = tl.max(maxima)
+            while largest > worst:
+                chosen = tl.min(tl.where(maxima == largest, lane, LANES))
+                at = segment + (member // RUN * LANES + chosen) * RUN + member % RUN
+                values = tl.load(logits + at, at < width, 0)
+                values = _capped(values, cap, scale, dtype, CAPS)
+                values = tl.where((at >= seeds) & (at < width), values, float("-inf"))
+                if segment < seeds:  # the lane's maximum may be in a slot already
+                    largest = tl.max(values)
+                while largest > worst:
+                    column = tl.min(tl.where(values == largest, at, width))
+                    replaced = slot == tl.min(tl.where(best == worst, slot, SLOTS))
+                    best = tl.where(replaced, largest, best)
+                    ids = tl.where(replaced, first_id + column, ids)
+                    values = tl.where(at == column, float("-inf"), values)
+                    largest, worst = tl.max(values), tl.min(best)
+                maxima = tl.where(lane == chosen, float("-inf"), maxima)
+                largest = tl.max(maxima)
+
+    # The -inf past the row's end ties with a target of -inf, and must not count.
+    rank = tl.load(ranks + row, goes_on, 0) + tl.minimum(tl.sum(counts), width)
+    tl.debug_barrier()
+    tl.store(ranks + row, rank)
+    tl.store(sums + row * 3, peak)
+    tl.store(sums + row * 3 + 1, total)
+    tl.store(sums + row * 3 + 2, moment)
+    tl.store(found, target, is_last != 0)
+    if SLOTS > 0:
+        tl.store(found + 1 + slot, best, slot < top_k)
+        tl.store(found_ids + 1 + slot, ids, slot < top_k)
+
+
+@triton.jit
+def _sort(values, ids, count):
+    """Put up to MAX_SLOTS values in descending order, NaN first as in torch."""
+    slot = tl.arange(0, MAX_SLOTS)
+    own = tl.load(values + slot, slot < count)
+    own_ids = tl.load(ids + slot, slot < count)
+    keys = tl.where(own == own, own, float("inf"))
+    places = tl.zeros((MAX_SLOTS,), tl.int32)
+    for other in range(count):
+        key = tl.load(values + other)
+        key = tl.where(key == key, key, float("inf"))
+        places += ((key > keys) | ((key == keys) & (other < slot))).to(tl.int32)
+    tl.debug_barrier()
+    tl.store(values + places, own, slot < count)
+    tl.store(ids + places, own_ids, slot < count)
+    tl.debug_barrier()
+
+
+@_kernel
+def finish_rows(
+    targets, temperatures, has_temperatures, given_ids, given_stride, num_given,
+    token_ids, found_logits, given_logits, sums, ranks, top_k,
+    entropy, has_entropy, must_sort, vocab_size, raw_logits,
+):
+    """Turn each row's findings into its scores, in place."""
+    row = tl.program_id(0).to(tl.int64)
+    found, found_ids = found_logits + row * (1 + top_k), token_ids + row * (1 + top_k)
+    if must_sort:
+        _sort(found + 1, found_ids + 1, top_k)
+    temperature = _temperature(temperatures, has_temperatures, row)
+    total, moment = tl.load(sums + row * 3 + 1), tl.load(sums + row * 3 + 2)
+    tl.store(entropy + row, tl.log(total) - moment / (total * LOG2_E), has_entropy != 0)
+    peak = tl.load(sums + row * 3, raw_logits == 0, 0.0)
+    log_total = tl.where(raw_logits == 0, tl.log(total), 0.0)
+
+    target = tl.load(targets + row)
+    is_unknown = (target < 0) | (target >= vocab_size)
+    tl.store(found_ids, target.to(tl.int32))
+    tl.store(ranks + row, vocab_size + 1, is_unknown)
+    # One loop for the target, the top k and the given ids: a token that is in
+    # several of them goes through the same instructions, and gets the same bits.
+    for first in range(0, 1 + top_k + num_given, MAX_SLOTS):
+        column = first + tl.arange(0, MAX_SLOTS)
+        place = column - (1 + top_k)
+        is_found, is_given = place < 0, (place >= 0) & (place < num_given)
+        given_id = tl.load(given_ids + row * given_stride + place, is_given, 0)
+        given = given_logits + row * num_given + place
+        x = tl.load(found + column, is_found, tl.load(given, is_given, 0.0))
+        x = (x - peak) / temperature - log_total
+        x = tl.where((given_id < 0) | (given_id >= vocab_size), float("-inf"), x)
+        x = tl.where((column == 0) & is_unknown, float("-inf"), x)
+        tl.store(found + column, x, is_found)
+        tl.store(given, x, is_given)
+# fmt: on
