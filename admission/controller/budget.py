@@ -5,7 +5,7 @@ import math
 from admission.controller.plan import StepReport
 from admission.policy import Memory
 
-# The floor workspace. A worker holds it idle, and lets it go when headroom runs out.
+# The floor workspace: what a worker holds for scoring, beside vLLM's profiled peak.
 RESERVE_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 # Peaks are not exact: allocators round up, and other threads allocate too.
 MEASUREMENT_SLACK_BYTES = 4 << 20
@@ -14,6 +14,7 @@ MAX_CORRECTION = 2.0
 CORRECTION_DECAY = 0.98
 REGROWTH = 1.5
 MIN_REGROWTH_BYTES = 64 << 10
+_DEFAULT_SHARE = Memory().headroom_share
 
 
 def is_underestimate(report: StepReport) -> bool:
@@ -21,15 +22,25 @@ def is_underestimate(report: StepReport) -> bool:
 
 
 class Budget:
-    """Until the first reading, only the policy's cap applies."""
+    """Until the first reading, only the policy's cap applies.
+
+    `headroom_bytes` is what a worker could allocate beside the floor workspace,
+    `reserve_bytes`. Scoring keeps within `allowed_bytes` of it, which the worker holds.
+    """
 
     def __init__(
-        self, headroom_bytes: float = math.inf, reserve_bytes: int = 0
+        self,
+        headroom_bytes: float = math.inf,
+        reserve_bytes: int = 0,
+        allowed_bytes: float = math.inf,
     ) -> None:
         self.headroom_bytes = headroom_bytes
+        self._allowed_bytes = allowed_bytes
         self._reserve_bytes = reserve_bytes
         self._startup_bytes = headroom_bytes + reserve_bytes
+        # How far measured peaks have lately been above their estimates.
         self._correction = 1.0
+        # Set by a failed allocation, and raised again as steps succeed.
         self._ceiling_bytes = math.inf
 
     @property
@@ -39,8 +50,18 @@ class Budget:
     def step_bytes(self, memory: Memory) -> float:
         return min(self._steady_bytes(memory), self._ceiling_bytes)
 
+    def plain_bytes(self, memory: Memory) -> float:
+        """What vLLM's own sampler may take untouched: all there is, as in stock.
+
+        An operator who lowered the share, or set a cap, meant it for the sampler too.
+        """
+        if memory.headroom_share < _DEFAULT_SHARE:
+            return self.step_bytes(memory)
+        room = self.headroom_bytes + self._reserve_bytes
+        return min(room, memory.budget or math.inf, self._ceiling_bytes)
+
     def capacity_bytes(self, memory: Memory) -> float:
-        """What a request could have if it were alone. No passing reading moves it."""
+        """What a request could have if it were alone, judged as at start-up."""
         return min(self._startup_bytes, memory.budget or math.inf)
 
     def learn(self, report: StepReport, memory: Memory) -> None:
@@ -60,5 +81,6 @@ class Budget:
             self._ceiling_bytes = math.inf if recovered else grown
 
     def _steady_bytes(self, memory: Memory) -> float:
-        room = max(memory.headroom_share * self.headroom_bytes, self._reserve_bytes)
+        headroom_bytes = min(self.headroom_bytes, self._allowed_bytes)
+        room = max(memory.headroom_share * headroom_bytes, self._reserve_bytes)
         return min(room, memory.budget or math.inf) / self._correction

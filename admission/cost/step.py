@@ -1,5 +1,6 @@
 """Bytes for the whole sampling stage of one step."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,8 +23,10 @@ class Shapes:
 
     head: HeadShape
     sampler: SamplerShape
-    # Results stay on the device until their step's output has returned.
+    # Results take memory until their step's output has returned.
     steps_in_flight: int = 1
+    # The most that scores in flight may take and leave the next forward pass its room.
+    max_score_bytes: float = math.inf
 
 
 class Output(NamedTuple):
@@ -57,6 +60,13 @@ class Load(NamedTuple):
     @property
     def result_bytes(self) -> int:
         return self.score_bytes + sample_result_bytes(self.sampling, self.sample_rows)
+
+
+def whole_sampler_bytes(shapes: Shapes, load: Load) -> int:
+    """What vLLM's sampler takes with no chunks, and the results in flight beside it."""
+    rows = load.sample_rows
+    sampling = sampler_bytes(shapes.sampler, load.sampling, rows, rows)
+    return sampling + load.result_bytes * shapes.steps_in_flight
 
 
 def stock_step_bytes(shapes: Shapes, load: Load, step_tokens: int) -> int:

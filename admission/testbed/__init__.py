@@ -2,6 +2,7 @@
 
 ADMISSION_TESTBED=1                turns it on
 ADMISSION_TESTBED_HEADROOM=200MiB  limits how far each worker may grow
+ADMISSION_TESTBED_PROFILE=1        adds the largest step's peak to that limit
 ADMISSION_TESTBED_SORT_TOPK=1      keeps the sorting top-k/top-p of GPUs before SM80
 ADMISSION_TESTBED_WARMUP=1         runs vLLM's profile run and warm-up
 """

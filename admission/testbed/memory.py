@@ -3,6 +3,8 @@
 import ctypes
 import os
 import resource
+from collections.abc import Callable
+from pathlib import Path
 
 HEADROOM_VARIABLE = "ADMISSION_TESTBED_HEADROOM"
 M_MMAP_THRESHOLD = -3  # from malloc.h
@@ -15,13 +17,12 @@ def configured_headroom_bytes() -> int | None:
     if not (text := os.environ.get(HEADROOM_VARIABLE)):
         return None
     # Not at the top: every vLLM process imports this module, testbed or not.
-    from pydantic import ByteSize, TypeAdapter, ValidationError
+    from admission.policy.sizes import parse_size
 
     try:
-        return int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        message = f"{HEADROOM_VARIABLE}={text!r} is not a size such as 200MiB"
-        raise ValueError(message) from None
+        return parse_size(text)
+    except ValueError as error:
+        raise ValueError(f"{HEADROOM_VARIABLE}: {error}") from None
 
 
 def return_freed_tensors_to_os() -> None:
@@ -29,11 +30,23 @@ def return_freed_tensors_to_os() -> None:
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES)
 
 
-def data_bytes() -> int:
-    """What counts against RLIMIT_DATA."""
-    with open("/proc/self/status") as status:
-        line = next(line for line in status if line.startswith("VmData"))
+def status_bytes(name: str, pid: int | str = "self") -> int:
+    with open(f"/proc/{pid}/status") as status:
+        line = next(line for line in status if line.startswith(f"{name}:"))
     return int(line.split()[1]) << 10
+
+
+def data_bytes(pid: int | str = "self") -> int:
+    """What counts against RLIMIT_DATA."""
+    return status_bytes("VmData", pid)
+
+
+def peak_bytes_of(work: Callable[[], object]) -> int:
+    """How far this process's memory rises while the work runs."""
+    Path("/proc/self/clear_refs").write_text("5")  # lowers VmHWM to VmRSS
+    before = status_bytes("VmRSS")
+    work()
+    return status_bytes("VmHWM") - before
 
 
 def _plug_heap() -> None:

@@ -17,16 +17,21 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from admission.testbed import is_set, memory
 from admission.testbed.kernels import top_k_top_p
+from admission.testbed.neighbour import HostHold
 
 DEFAULT_KV_CACHE_BYTES = 256 << 20
 
 
 class HostWorker(Worker):
+    """It may grow by its headroom, beside what vLLM and the plugin have kept free."""
+
     headroom_bytes: int | None = None
+    profiled_peak_bytes = 0
     awaits_first_step = False
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
+        self.memory_hold = HostHold()
         self.set_sorting_top_k(is_set("ADMISSION_TESTBED_SORT_TOPK"))
         init_worker_distributed_environment(
             self.vllm_config,
@@ -47,10 +52,17 @@ class HostWorker(Worker):
         return nullcontext()
 
     def determine_available_memory(self) -> int:
-        if is_set("ADMISSION_TESTBED_WARMUP"):
-            with set_current_vllm_config(self.vllm_config):
+        kv_cache_bytes = self.cache_config.kv_cache_memory_bytes
+        with set_current_vllm_config(self.vllm_config):
+            if is_set("ADMISSION_TESTBED_WARMUP"):
                 self.model_runner.profile_run()
-        return self.cache_config.kv_cache_memory_bytes or DEFAULT_KV_CACHE_BYTES
+            if is_set("ADMISSION_TESTBED_PROFILE"):
+                peak_bytes = memory.peak_bytes_of(self.model_runner.profile_run)
+                self.profiled_peak_bytes = peak_bytes
+                if not kv_cache_bytes:  # only then does vLLM's worker keep the figure
+                    self.peak_activation_memory = peak_bytes
+                    self.cudagraph_memory_estimate = 0
+        return kv_cache_bytes or DEFAULT_KV_CACHE_BYTES
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         times = CompilationTimes(language_model=0.0, encoder=0.0)
@@ -69,10 +81,25 @@ class HostWorker(Worker):
         return super().execute_model(*args, **kwargs)
 
     def sleep(self, level: int = 1) -> None:
-        """Host memory has nowhere to go: only the engine's side of sleep happens."""
+        """As on a GPU, the KV cache is lost, and at level 2 the weights too."""
+        if level == 2:
+            for parameter in self.get_model().parameters():
+                parameter.data.zero_()
+        self._lose_kv_cache()
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        if "kv_cache" in tags:
+            self._lose_kv_cache()
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """See `sleep`."""
+        """Host memory had nowhere to go, so there is nothing to bring back."""
+        self.memory_hold.release()  # vLLM empties torch's cache here too
+
+    @torch.inference_mode()
+    def _lose_kv_cache(self) -> None:
+        for cache in self.model_runner.kv_caches:
+            cache.zero_()
+        self.memory_hold.release()
 
     def set_headroom(self, num_bytes: int | None, rank: int | None = None) -> None:
         """Let every worker, or one rank, grow by `num_bytes`; None lifts the limit."""
@@ -86,7 +113,10 @@ class HostWorker(Worker):
             memory.limit_growth(None)
             # Start OpenMP's threads now: it aborts if their stacks do not fit.
             torch.ones(1 << 20)
-            memory.limit_growth(num_bytes)
+            if num_bytes is not None:
+                kept_bytes = self.profiled_peak_bytes + self.memory_hold.set_aside_bytes
+                memory.limit_growth(num_bytes + kept_bytes)
+            self.memory_hold.publish()
 
     def set_sorting_top_k(self, sorting: bool) -> None:
         """Choose vLLM's sorting top-k/top-p, or the filter that works in place."""

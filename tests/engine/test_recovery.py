@@ -5,6 +5,7 @@ import torch
 from vllm.exceptions import VLLMError
 
 from admission.engine.seams import wrap
+from tests.engine.test_sampler import NGRAM
 from tests.support import (
     MIB,
     assert_same_outputs,
@@ -76,6 +77,7 @@ def before(worker, place, times, trouble):
         "scoring": (runner.prompt_logprobs_worker, "compute_prompt_logprobs"),
         "tile": (Head, "write_logits"),
         "sampling": (runner.sampler, "apply_sampling_params"),
+        "drafts": (runner.rejection_sampler, "_verify"),
     }[place]
     worker.undo = owner, name, getattr(owner, name)
     turns = iter(times)
@@ -173,3 +175,15 @@ def test_a_rank_that_cannot_tell_the_others_stops_the_engine_rather_than_diverge
         )
         with pytest.raises(RuntimeError):
             generate(llm, PROMPTS[:1], plain(20, temperature=0.5))
+
+
+@pytest.mark.slow
+def test_a_failed_step_with_drafts_is_redone_across_pipeline_stages(models):
+    model, prompts = models("llama"), [[20] * 8, [21, 20] * 5]
+    params = plain(12, allowed_token_ids=[20])
+    options = {"pipeline_parallel_size": 2, "speculative_config": NGRAM}
+    with guarded(model, HEADROOM, **options) as llm:
+        on_last_rank(llm, before, "drafts", [True], fail_to_allocate)
+        outputs = generate(llm, prompts, params)
+        assert [list(o.outputs[0].token_ids) for o in outputs] == [[20] * 12] * 2
+        assert metric(llm, "oom_recoveries_total") == 1

@@ -3,10 +3,12 @@
 import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
+from admission.controller.budget import RESERVE_BYTES
 from tests.support import (
     MIB,
     assert_same_outputs,
     core_of,
+    engine,
     finish,
     generate,
     guarded,
@@ -14,6 +16,7 @@ from tests.support import (
     narrow_model,
     plain,
     random_tokens,
+    scoring,
     set_policy,
     stock_outputs,
     submit,
@@ -108,3 +111,53 @@ def test_capped_decodes_take_turns(models):
         finish(llm, note_gap)
     assert len(gaps) > 80
     assert max(gaps) <= 2
+
+
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 2,
+}
+# Each with the float32 copies of the logits that vLLM's sampler then has at once.
+PLAIN_TRAFFIC = [
+    ({"allowed_token_ids": [20]}, 2),
+    ({"temperature": 0.7, "top_k": 20, "top_p": 0.8, "seed": 1}, 2),
+    ({"repetition_penalty": 1.2, "frequency_penalty": 0.3}, 2),
+    ({}, 1),
+]
+
+
+@pytest.mark.parametrize(
+    ("requests", "options"),
+    [
+        (128, {}),
+        pytest.param(32, {"speculative_config": NGRAM}, marks=pytest.mark.slow),
+    ],
+    ids=["one token a step", "speculating"],
+)
+def test_plain_traffic_is_left_alone_in_memory_that_stock_just_survives_in(
+    requests, options
+):
+    model, logits_bytes = narrow_model(128_256), 128 * 128_256 * 4
+    prompts = [[*prompt, 20, 20, 20, 20, 20] for prompt in short_prompts(requests)]
+
+    def serve(llm, floor_bytes):
+        outputs = []
+        for traits, copies in PLAIN_TRAFFIC:
+            free_bytes = copies * logits_bytes + 12 * MIB
+            llm.collective_rpc("set_headroom", args=(free_bytes - floor_bytes,))
+            if floor_bytes:  # a step that scores brings the scheduler a fresh reading
+                llm.collective_rpc("admission_headroom")
+                generate(llm, [random_tokens(3, seed=len(outputs))], scoring(1))
+                assert metric(llm, "budget_bytes") < copies * logits_bytes
+            outputs += generate(llm, prompts, plain(3, **traits))
+        return outputs
+
+    with engine(model, 200 * MIB, max_num_seqs=requests, **options) as llm:
+        expected = serve(llm, 0)
+    with guarded(model, 200 * MIB, max_num_seqs=requests, **options) as llm:
+        assert_same_outputs(serve(llm, RESERVE_BYTES["cpu"]), expected)
+        for action in "shrink", "split", "defer", "refuse":
+            assert metric(llm, "decisions_total", action=action) == 0
+        assert metric(llm, "oom_recoveries_total") == 0

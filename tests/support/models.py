@@ -146,6 +146,14 @@ def narrow_model(vocab_size, dtype="float32"):
     )
 
 
+@functools.cache
+def fat_model():
+    """Its forward pass takes about 50 KiB a token, which is more than the sampler."""
+    return model_folder(
+        "wide", "float32", vocab_size=32_000, hidden_size=64, intermediate_size=4096
+    )
+
+
 def lora_folder(model, seed=0, rank=8):
     """A random LoRA adapter on the query projections of a Llama-like model."""
 

@@ -9,6 +9,10 @@ class TensorParallelRanks:
     def size(self) -> int:
         return get_tp_group().world_size
 
+    @property
+    def is_first(self) -> bool:
+        return get_tp_group().rank_in_group == 0
+
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         return get_tp_group().all_reduce(tensor)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -20,6 +21,9 @@ from admission.engine.worker.stage import SamplingStage
 from admission.scoring import is_allocation_failure
 
 logger = logging.getLogger("vllm.admission")
+
+# Torch keeps tensors up to this size apart, where they pin no large block.
+_SMALL_TENSOR_BYTES = 1 << 20
 
 SEAMS = (
     *(
@@ -38,35 +42,39 @@ SEAMS = (
 
 def shape_of(runner: Any, head: HeadShape) -> SamplerShape:
     sampler = runner.sampler
-    if not versions.filters_in_place(head.vocab_size):
-        filter_method = "sort"
-    else:
-        filter_method = "flashinfer" if sampler.use_flashinfer else "in_place"
     speculates = runner.rejection_sampler is not None
     return SamplerShape(
         head.vocab_size,
         head.itemsize,
         head.tp_size,
         head.device,
-        filter_method,
-        always_processed=_has_own_state(sampler)
-        or speculates
-        or envs.VLLM_BATCH_INVARIANT,
+        "in_place" if versions.filters_in_place(head.vocab_size) else "sort",
+        always_processed=_has_own_state(sampler),
         processed_logprobs=sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES,
         chunkable=type(sampler) is Sampler
         and not (speculates or sampler.return_sampling_mask or runner.batch_sharder),
+        uses_flashinfer=sampler.use_flashinfer,
+        filter_workspace_rows=_filter_workspace_rows(),
+        batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        max_rows_without_drafts=runner.max_num_reqs if speculates else None,
     )
 
 
 def guard(runner: Any, stage: SamplingStage) -> None:
     if stage.shapes.sampler.chunkable:
+        can_retry = not _has_own_state(runner.sampler)
         wrap(runner.sampler, "sample")(
-            partial(_sample_in_chunks, runner.sampler, stage)
+            partial(_sample_in_chunks, runner.sampler, stage, can_retry)
         )
     if runner.batch_sharder is None:  # its collectives run through the whole call
-        wrap(runner, "sample")(partial(_sample_or_void, runner, stage))
+        wrap(runner, "sample")(partial(_sample_or_drop_step, runner, stage))
     if stage.ranks.size > 1:
-        wrap(runner.model_state, "compute_sample_logits")(_or_exit)
+        wrap(runner.model_state, "compute_sample_logits")(_run_or_exit)
+
+
+def _filter_workspace_rows() -> int:
+    workspaces = getattr(topk_topp_triton, "_BUFFERS", {})
+    return min((len(buffers["state"]) for buffers in workspaces.values()), default=0)
 
 
 def _has_own_state(sampler: Any) -> bool:
@@ -80,36 +88,37 @@ def _has_own_state(sampler: Any) -> bool:
 def _sample_in_chunks(
     sampler: Any,
     stage: SamplingStage,
+    can_retry: bool,
     sample: Callable[..., Any],
     logits: torch.Tensor,
     *per_row: Any,
     return_logprobs: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """vLLM copies the logits before it changes them, so a chunk can be redone."""
-    rows = len(logits)
+    sample = partial(sample, return_logprobs=return_logprobs)
     if not stage.shapes.sampler.can_chunk(return_logprobs):
-        return sample(logits, *per_row, return_logprobs=return_logprobs)
+        return sample(logits, *per_row)
+    rows = logits.shape[0]
     tokens: list[torch.Tensor] = []
 
     def sample_the_rest(chunk_rows: int) -> torch.Tensor:
+        if chunk_rows >= rows:
+            return sample(logits, *per_row)[0]
         for start in range(sum(map(len, tokens)), rows, chunk_rows):
-            chunk = [
-                values[start : start + chunk_rows] for values in (logits, *per_row)
-            ]
-            tokens.append(sample(*chunk, return_logprobs=return_logprobs)[0])
-        return tokens[0] if len(tokens) == 1 else torch.cat(tokens)
+            chunk = slice(start, start + chunk_rows)
+            tokens.append(sample(logits[chunk], *(v[chunk] for v in per_row))[0])
+        return torch.cat(tokens)
 
     chunk_rows = stage.plan.sampler_chunk_rows if stage.plan else rows
     # FlashInfer draws from the device's generator, which all ranks must advance alike.
-    shares_draws = sampler.use_flashinfer and stage.ranks.size > 1
-    if shares_draws or _has_own_state(sampler):
+    if not can_retry or (sampler.use_flashinfer and stage.ranks.size > 1):
         return sample_the_rest(chunk_rows), logits
     if (sampled := stage.attempt_ever_smaller(sample_the_rest, chunk_rows)) is None:
         raise MemoryError("no memory to sample even one row")
     return sampled, logits
 
 
-def _sample_or_void(
+def _sample_or_drop_step(
     runner: Any,
     stage: SamplingStage,
     sample: Callable[..., Any],
@@ -121,14 +130,24 @@ def _sample_or_void(
     work = partial(sample, hidden, batch, grammar_output)
     has_peers = stage.ranks.size > 1
     if has_peers and stage.plan is None:
-        return _or_exit(work)  # the ranks do not confer in this step
+        result = _run_or_exit(work)  # agreeing on success would cost a collective
+    else:
+        result = None if stage.must_skip else stage.attempt(work)
+        if not stage.ranks.least(result is not None):
+            stage.sampling_failed = True
+            if has_peers:  # their generators may now be out of step
+                runner.sampler.use_flashinfer = False
+            return _placeholders(runner, batch)
 
-    result = None if stage.is_hopeless else stage.attempt(work)
-    if stage.ranks.least(result is not None):
-        return result
-    if has_peers:
-        runner.sampler.use_flashinfer = False  # the generators may now be out of step
-    stage.sampling_failed = True
+    output: SamplerOutput = result[0]
+    logprobs = output.logprobs_tensors
+    if logprobs is not None and logprobs.logprob_token_ids.nbytes > _SMALL_TENSOR_BYTES:
+        output.logprobs_tensors = logprobs.to_cpu_nonblocking()  # see `results_to_host`
+    return result
+
+
+def _placeholders(runner: Any, batch: InputBatch) -> Any:
+    """One token for each request, in the shapes that `GPUModelRunner.sample` gives."""
     sampled, rejected = get_num_sampled_and_rejected(
         batch.seq_lens.new_ones(batch.num_reqs),
         batch.seq_lens,
@@ -136,11 +155,13 @@ def _sample_or_void(
         batch.idx_mapping,
         runner.req_states.prefill_len.gpu,
     )
-    tokens = hidden.new_zeros(batch.num_reqs, 1, dtype=torch.int64)
+    # Earlier pipeline stages expect room for every draft, if the step had any.
+    width = 1 + (runner.num_speculative_steps if batch.num_draft_tokens else 0)
+    tokens = batch.seq_lens.new_zeros(batch.num_reqs, width, dtype=torch.int64)
     return SamplerOutput(tokens, None, None, sampled, rejected), sampled, rejected
 
 
-def _or_exit(work: Callable[..., Any], *args: Any) -> Any:
+def _run_or_exit(work: Callable[..., Any], *args: Any) -> Any:
     """For a failure that the other ranks cannot be told of.
 
     vLLM would only log an exception on most ranks, and the rest would then wait

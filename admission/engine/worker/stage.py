@@ -1,90 +1,89 @@
-"""A worker's sampling stage: a fresh reading before, retries during, a report after."""
+"""A worker's sampling stage: a reading before, retries during, a report after."""
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
-from admission.controller.budget import RESERVE_BYTES
 from admission.controller.plan import StepPlan, StepReport
-from admission.cost.step import Shapes, chunk_sizes
-from admission.engine.messages import REPORT_KEY, WorkerProfile
+from admission.cost.step import Shapes, chunk_sizes, whole_sampler_bytes
+from admission.engine.messages import REPORT_KEY
+from admission.engine.worker.memory import WorkerMemory
 from admission.engine.worker.ranks import TensorParallelRanks
 from admission.engine.worker.stopwatch import Stopwatch
-from admission.headroom import Probe, probe_for
-from admission.scoring.failures import hold, is_allocation_failure
+from admission.scoring.failures import is_allocation_failure
 
 logger = logging.getLogger("vllm.admission")
 
 T = TypeVar("T")
 
+# Of the steps that fit in the floor workspace, one in this many takes a reading.
+READING_INTERVAL_STEPS = 16
+
 
 class SamplingStage:
-    """Every rank reaches the same decisions, from readings that they agree on."""
+    """Every rank reaches the same decisions, from readings that they agree on.
+
+    A step with no plan costs nothing here unless one of its allocations fails.
+    """
 
     def __init__(
         self,
-        runner: Any,
         shapes: Shapes,
+        memory: WorkerMemory,
         ranks: TensorParallelRanks,
-        with_reserve: bool,
+        stopwatch: Stopwatch,
     ) -> None:
         self.shapes = shapes
         self.ranks = ranks
-        self.stopwatch = Stopwatch(runner.device)
+        self.stopwatch = stopwatch
+        # While vLLM sizes the KV cache, a failed allocation is for vLLM to see.
+        self.is_warming_up = True
         self.sent_plan: StepPlan | None = None
         # The plan that was sent, fitted to the memory that is really there.
         self.plan: StepPlan | None = None
-        # Set where trying would fail inside a collective, which nothing survives.
-        self.is_hopeless = False
+        # Some rank has no room for the step, and would fail inside a collective,
+        # where the others could not be told.
+        self.must_skip = False
         self.sampling_failed = False
-        self._runner = runner
-        self._probe: Probe | None = None
-        self._headroom_bytes = 0
+        self._memory = memory
+        self._headroom_bytes = 0  # as the ranks last agreed
+        self._steps_until_reading = 0
+        self._is_measured = False
+        self._estimated_bytes = 0
         self._failed_allocations = 0
         # For the steps that the scheduler sent before it heard of a failure.
-        self._standing_plans: list[StepPlan] = []
-        self._reserve: object = None
-        self._reserve_bytes = RESERVE_BYTES.get(runner.device.type, 0) * with_reserve
-        self._take_reserve()
+        self._fallback_plans: list[StepPlan] = []
 
     @property
-    def is_warming_up(self) -> bool:
-        return self._probe is None
+    def is_hopeless(self) -> bool:
+        return self.must_skip
 
-    @property
-    def probe(self) -> Probe:
-        assert self._probe is not None, "steps with a plan come after the profile"
-        return self._probe
-
-    def profile(self) -> WorkerProfile:
-        """Ends warm-up. Measuring peaks sooner would upset vLLM's KV sizing."""
-        self._probe = probe_for(self._runner.device)
-        headroom_bytes = max(self.ranks.least(self._free_bytes()), 0)
-        return WorkerProfile(headroom_bytes, self._reserve_bytes, self.shapes)
-
-    def idle_headroom_bytes(self) -> int:
-        if (free_bytes := self._free_bytes()) > self._reserve_bytes:
-            self._take_reserve()
-        return max(free_bytes, 0)
+    def expire_reading(self) -> None:
+        """Make the next planned step take a reading. Call it on every rank."""
+        self._steps_until_reading = 0
 
     def begin(self) -> None:
-        self.plan, self.is_hopeless, self.sampling_failed = None, False, False
-        if self._standing_plans:
-            standing = self._standing_plans.pop()
-            self.sent_plan = self.sent_plan or standing
-        if self.sent_plan is None:
-            return
         plan = self.sent_plan
-        free_bytes = self.ranks.least(self._free_bytes())
-        self._headroom_bytes = max(free_bytes, 0)
-        if self._reserve_bytes:  # there is none in observe mode
-            plan = self._fit(plan, free_bytes)
-        self.plan = plan
-        self.probe.reset_peak()
+        if self._fallback_plans:
+            fallback = self._fallback_plans.pop()
+            plan = plan or fallback
+        self.plan, self.must_skip, self.sampling_failed = plan, False, False
+        if plan is None:
+            return
+        self._estimated_bytes = plan.estimated_bytes(self.shapes)
+        self._is_measured = self._needs_reading(plan)
+        if not self._is_measured:
+            self._steps_until_reading -= 1
+            return
+        self._steps_until_reading = READING_INTERVAL_STEPS - 1
+        self._headroom_bytes = self.ranks.least(self._memory.headroom_bytes())
+        if self._memory.reserve_bytes:  # observe mode has none, and fits nothing
+            self._fit(plan)
+        self._memory.probe.reset_peak()
 
     def attempt(self, work: Callable[[], T]) -> T | None:
         """The work's result, or None if an allocation failed."""
@@ -93,73 +92,93 @@ class SamplingStage:
         except (RuntimeError, MemoryError) as error:
             if self.is_warming_up or not is_allocation_failure(error):
                 raise
-        self._reserve = None
+            is_inside_torch = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        # Not sooner: the error keeps the failed work's tensors alive.
+        if is_inside_torch:  # it emptied its cache before it gave up
+            self._memory.restore()
+        else:  # Triton, cuBLAS and NCCL cannot use what torch has cached
+            self._memory.lend()
         self._failed_allocations += 1
         return None
 
     def attempt_ever_smaller(
         self, work: Callable[[int], T], chunk_rows: int
     ) -> T | None:
-        # The last size comes twice, since the first failure frees the reserve.
-        for rows in (*chunk_sizes(chunk_rows), 1):
+        for rows in chunk_sizes(chunk_rows):
             if (result := self.attempt(partial(work, rows))) is not None:
                 return result
-        return None
+        # The last failure may have made room outside torch.
+        return self.attempt(partial(work, 1))
 
     def finish(self) -> dict[Any, torch.Tensor]:
         """The tensors that report this step to the scheduler."""
-        if self.plan is None or self.sent_plan is None:
-            # With other ranks, a failure waits for a step in which all of them report.
-            if not self._failed_allocations or self.ranks.size > 1:
-                return {}
-            return self._report(self.idle_headroom_bytes(), 0, 0)
-        estimated_bytes = self.plan.estimated_bytes(self.shapes)
-        return self._report(
-            self._headroom_bytes, estimated_bytes, self.probe.peak_bytes()
+        if self._failed_allocations:
+            self._memory.restore()
+        if self.plan is not None:
+            return self._finish_planned(self.plan)
+        # With no collective, only the rank whose output the scheduler reads can report.
+        # The others keep their count for the next planned step.
+        if not self._failed_allocations or not self.ranks.is_first:
+            return {}
+        if self.ranks.size == 1:
+            self.expire_reading()
+        headroom_bytes = self._memory.headroom_bytes()
+        return self._report(headroom_bytes, 0, 0, self._failed_allocations)
+
+    def _needs_reading(self, plan: StepPlan) -> bool:
+        """A little scoring fits in memory that is held, whatever a reading would say.
+
+        A plan with no scoring is sent only when memory is short.
+        """
+        held_bytes = min(self._memory.reserve_bytes, self._headroom_bytes // 4)
+        return (
+            not plan.jobs
+            or not self._steps_until_reading
+            or self._estimated_bytes > held_bytes
         )
 
-    def _fit(self, plan: StepPlan, free_bytes: int) -> StepPlan:
-        room = plan.headroom_share * free_bytes
-        floor_bytes = self._reserve_bytes + min(free_bytes, 0)
-        plan = plan.shrunk_to(
-            self.shapes, max(room, floor_bytes) - plan.load.result_bytes
-        )
-        needed_bytes = plan.estimated_bytes(self.shapes)
-        if needed_bytes <= room:
-            self._take_reserve()
-        else:
-            self._reserve = None
-        if self.ranks.size > 1 and needed_bytes > free_bytes + self._reserve_bytes:
-            self.is_hopeless = True
+    def _fit(self, sent: StepPlan) -> None:
+        reserve_bytes = self._memory.reserve_bytes
+        free_bytes = self._headroom_bytes + reserve_bytes
+        share_bytes = sent.headroom_share * self._headroom_bytes
+        room_bytes = max(share_bytes, min(reserve_bytes, free_bytes))
+        if self._estimated_bytes <= room_bytes:
+            return
+        plan = sent.shrunk_to(self.shapes, room_bytes - sent.load.result_bytes)
+        if whole_sampler_bytes(self.shapes, sent.load) <= free_bytes:
+            plan = replace(plan, sampler_chunk_rows=sent.sampler_chunk_rows)
+        self.plan, self._estimated_bytes = plan, plan.estimated_bytes(self.shapes)
+        if self.ranks.size > 1 and self._estimated_bytes > free_bytes:
+            self.must_skip = True
             self._failed_allocations += 1
-        return plan
+
+    def _finish_planned(self, plan: StepPlan) -> dict[Any, torch.Tensor]:
+        peak = self._memory.probe.peak_bytes() if self._is_measured else None
+        peak, failures = self.ranks.most(
+            -1 if peak is None else peak, self._failed_allocations
+        )
+        if failures:
+            self.expire_reading()
+            # They may fail too, and ranks can tell each other only in a planned step.
+            steps_on_the_way = self.shapes.steps_in_flight - 1
+            self._fallback_plans = [plan.without_scoring()] * steps_on_the_way
+        estimated_bytes = self._estimated_bytes if failures or peak >= 0 else 0
+        return self._report(self._headroom_bytes, estimated_bytes, peak, failures)
 
     def _report(
-        self, headroom: int, estimated: int, peak: int
+        self, headroom_bytes: int, estimated_bytes: int, peak_bytes: int, failures: int
     ) -> dict[Any, torch.Tensor]:
-        peak, failures = self.ranks.most(peak, self._failed_allocations)
         self._failed_allocations = 0
         if failures:
             logger.warning(
                 "vllm-admission: sampling ran out of memory; taking smaller steps"
             )
-        if failures and self.plan:
-            # They may fail too, and ranks can tell each other only in a planned step.
-            self._standing_plans = [self.plan.without_scoring()] * (
-                self.shapes.steps_in_flight - 1
-            )
-        microseconds = int(1e6 * self.stopwatch.take_seconds())
         report = StepReport(
-            headroom, estimated, peak, failures, self.sampling_failed, microseconds
+            max(headroom_bytes, 0),
+            estimated_bytes,
+            max(peak_bytes, 0),
+            failures,
+            self.sampling_failed,
+            int(1e6 * self.stopwatch.take_seconds()),
         )
         return {REPORT_KEY: torch.tensor(report, dtype=torch.int64, device="cpu")}
-
-    def _free_bytes(self) -> int:
-        """Free beside the reserve: negative if it has been let go and is in use."""
-        owed = self._reserve_bytes if self._reserve is None else 0
-        return self.probe.free_bytes() - owed
-
-    def _take_reserve(self) -> None:
-        if self._reserve is None and self._reserve_bytes:
-            with suppress(RuntimeError, MemoryError):  # a neighbour was quicker
-                self._reserve = hold(self._reserve_bytes, self._runner.device)

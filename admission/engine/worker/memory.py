@@ -1,0 +1,201 @@
+"""A worker's memory: what it holds against other processes, and what it has free."""
+
+import logging
+import math
+import multiprocessing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from admission.controller.budget import RESERVE_BYTES
+from admission.engine.seams import wrap
+from admission.headroom import CudaHold, CudaProbe, Hold, HostProbe, Probe
+from admission.policy.sizes import format_size
+
+logger = logging.getLogger("vllm.admission")
+
+SEAMS = (
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.profile_run",
+    *(
+        f"vllm.v1.worker.gpu_worker:Worker.{name}"
+        for name in (
+            "sleep",
+            "discard",
+            "wake_up",
+            "reload_weights",
+            "finish_weight_update",
+        )
+    ),
+    *(
+        f"vllm.v1.worker.extensible_kv_cache:ExtensibleKVCache.{name}"
+        for name in ("reserved_headroom_bytes", "torch_reserve_growth_bytes")
+    ),
+)
+
+_SLEEP_TAGS = frozenset({"weights", "kv_cache"})
+
+
+class WorkerMemory:
+    """Holds vLLM's profiled peak and the floor workspace whenever the worker is awake.
+
+    In observe mode it holds nothing, and only reads.
+    """
+
+    def __init__(self, worker: Any, enforce: bool) -> None:
+        self._worker = worker
+        self._device = worker.model_runner.device
+        self.reserve_bytes = RESERVE_BYTES.get(self._device.type, 0) * enforce
+        self.probe: Probe
+        self._hold: Hold | None
+        if self._device.type == "cuda":
+            self.probe = CudaProbe(self._device, enforce and _owns_process(worker))
+            self._hold = CudaHold(self.probe) if enforce else None
+        elif self._device.type == "cpu":
+            self.probe = HostProbe()
+            # A CPU has no allocator cache, but the testbed's worker has a stand-in.
+            self._hold = getattr(worker, "memory_hold", None) if enforce else None
+        else:
+            raise ValueError(
+                f"vllm-admission cannot measure headroom on {self._device.type!r}"
+            )
+        self._measured_peak_bytes = 0
+        self._sleeping_tags: set[str] = set()
+
+    def install(self) -> None:
+        if self._hold is None:
+            return
+        worker = self._worker
+        wrap(worker.model_runner, "profile_run")(self._measure_profile_run)
+        wrap(worker, "sleep")(self._sleep)
+        wrap(worker, "discard")(self._discard)
+        wrap(worker, "wake_up")(self._wake_up)
+        # vLLM empties torch's cache to make room for these.
+        wrap(worker, "reload_weights")(self._restore_after)
+        wrap(worker, "finish_weight_update")(self._restore_after)
+
+    def set_reserve_aside(self) -> None:
+        """Call it before vLLM sizes the KV cache."""
+        if self._hold:
+            self._hold.set_aside(self.reserve_bytes)
+
+    def take(self) -> None:
+        """Call it once the KV cache has its memory."""
+        if self._hold:
+            peak_bytes = self._profiled_peak_bytes()
+            held_bytes = self._hold.take(peak_bytes + self.reserve_bytes)
+            if held_bytes < peak_bytes:
+                logger.warning(
+                    "vllm-admission: vLLM's largest step needs %s, and only %s could "
+                    "be held for it; a smaller KV cache would leave room",
+                    format_size(peak_bytes),
+                    format_size(held_bytes),
+                )
+        else:
+            self.survey()
+
+    def restore(self) -> None:
+        if self._hold:
+            self._hold.restore()
+
+    def survey(self) -> None:
+        """Look for fragments in torch's cache. Too slow for a step."""
+        if isinstance(self.probe, CudaProbe):
+            self.probe.survey()
+
+    def lend(self) -> None:
+        """Let code outside torch have the held memory, until the next `restore`."""
+        if self._hold:
+            self._hold.lend()
+
+    def headroom_bytes(self) -> int:
+        """What is free beside the floor workspace. Negative if that is short too."""
+        self.restore()
+        return self.probe.free_bytes() - self.reserve_bytes
+
+    def allowed_bytes(self) -> float:
+        """What vLLM kept free within gpu_memory_utilization, which is what we hold.
+
+        More may be free, but it is someone else's, and can vanish in mid-step.
+        """
+        peak_bytes = self._profiled_peak_bytes()
+        return peak_bytes + self.reserve_bytes if peak_bytes else math.inf
+
+    def max_score_bytes(self) -> float:
+        """On a CPU, scores are still in memory while the next forward pass runs.
+
+        They must then fit in what is held beside its peak, with the copy that is
+        made to send them. On a GPU they have left: see `results_to_host`.
+        """
+        if self._device.type == "cpu" and self._hold and self._profiled_peak_bytes():
+            return self.reserve_bytes // 2
+        return math.inf
+
+    def _profiled_peak_bytes(self) -> int:
+        """What vLLM keeps free for its largest step, however it sized the KV cache."""
+        worker = self._worker
+        peaks = [self._measured_peak_bytes]
+        if hasattr(worker, "peak_activation_memory"):
+            # By now the CUDA graphs have taken their part of it.
+            peaks += [worker.peak_activation_memory - worker.cudagraph_memory_estimate]
+        if cache := getattr(worker.model_runner, "extensible_kv_cache", None):
+            peaks += [cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes]
+        return max(peaks)
+
+    def _measure_profile_run(self, run: Callable[..., None], **kwargs: Any) -> None:
+        """Given kv_cache_memory_bytes, vLLM runs its largest step but takes no peak."""
+        if not self._worker.cache_config.kv_cache_memory_bytes:
+            return run(**kwargs)
+        is_cuda = self._device.type == "cuda"
+        probe = CudaProbe(self._device, may_reset_peak=True) if is_cuda else HostProbe()
+        probe.reset_peak()
+        run(**kwargs)
+        self._measured_peak_bytes = probe.peak_bytes() or 0
+        return None
+
+    def _sleep(self, sleep: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._release(_SLEEP_TAGS)
+        sleep(*args, **kwargs)
+
+    def _discard(self, discard: Callable[..., None], tags: Sequence[str]) -> None:
+        self._release(_SLEEP_TAGS.intersection(tags))
+        discard(tags)
+
+    def _wake_up(
+        self, wake_up: Callable[..., None], tags: Sequence[str] | None = None
+    ) -> None:
+        wake_up(tags)
+        self._sleeping_tags -= _SLEEP_TAGS if tags is None else set(tags)
+        if not self._sleeping_tags:
+            self.take()
+
+    def _release(self, tags: frozenset[str]) -> None:
+        self._sleeping_tags |= tags
+        if self._hold and tags:
+            self._hold.release()
+
+    def _restore_after(
+        self, update: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            return update(*args, **kwargs)
+        finally:
+            self.restore()
+
+
+def results_to_host(results: dict[Any, torch.Tensor]) -> dict[Any, torch.Tensor]:
+    """Queue the copy on the model's stream, so that the tensors can be dropped now.
+
+    vLLM would copy them on another stream, and keep them through the next forward
+    pass. There they would take its memory, and split the segment that it needs whole.
+    """
+    return {key: tensor.to("cpu", non_blocking=True) for key, tensor in results.items()}
+
+
+def _owns_process(worker: Any) -> bool:
+    """Whether no trainer shares this process, and reads torch's peak statistics."""
+    name = multiprocessing.current_process().name
+    return (
+        name.startswith(("EngineCore", "VllmWorker"))
+        and not worker.parallel_config.worker_extension_cls
+    )
