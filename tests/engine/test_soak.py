@@ -1,14 +1,12 @@
-from benchmarks.soak import soak
+from benchmarks.soak.traffic import soak
 
 
 def test_a_short_soak():
-    result = soak(200, plugin=True)
-    assert not result.died
-    assert result.answered + result.aborted == 200
-    assert result.aborted > 0
-    assert result.metrics["preemptions"] > 0
-    assert (
-        result.metrics['admission_decisions_total{action="shrink",mode="enforce"}'] > 0
-    )
+    result = soak(400, failure_rate=0.1)
+    assert result.answered + result.abandoned == 400
+    assert min(result.abandoned, result.stalled, result.weight_updates) > 0
+    recoveries = result.metrics["admission_oom_recoveries_total"]
+    assert recoveries >= result.forced_failures > 5
+    assert result.metrics["vllm:num_preemptions_total"] > 0
     for halfway, at_the_end in zip(*result.resident_mib, strict=True):
         assert at_the_end < halfway + 32

@@ -1,0 +1,5 @@
+"""Seeded mixed traffic on a server with the default policy, while things go wrong.
+
+A neighbour comes and goes, readers stall, callers hang up, the weights change
+unannounced, and allocations fail. Every value is checked against transformers.
+"""
