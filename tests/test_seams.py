@@ -37,11 +37,11 @@ def exists(name):
 
 def test_vllm_has_every_name_that_we_rely_on():
     names = sorted({name for path in ADAPTERS for name in names_in(path)})
-    assert len(names) > 130
+    assert len(names) > 100
     assert [name for name in names if not exists(name)] == []
 
 
 def test_a_missing_name_stops_start_up_with_the_supported_versions():
     name = "vllm.v1.request:Request.no_such_hook"
-    with pytest.raises(RuntimeError, match=rf"supports vLLM .*0\.36.*{name}"):
+    with pytest.raises(RuntimeError, match=rf"relies on {name}"):
         seams.require([name])

@@ -6,7 +6,6 @@ import logging
 from vllm import envs
 from vllm.config import VllmConfig
 
-from admission.engine import seams
 from admission.engine.settings import Settings, attach_settings
 from admission.policy.source import PolicySource
 
@@ -36,26 +35,12 @@ def turn_on(
     config = vllm_config.scheduler_config
     attach_settings(vllm_config, Settings(policy_source, config.scheduler_cls))
     config.scheduler_cls = scheduler_cls
-    install_engine_side()
     _install_front_end()
-
-
-@functools.cache
-def install_engine_side() -> None:
-    """For any process that may go on to build an engine core or a worker."""
-    from admission.engine import core, heartbeat, stats
-    from admission.engine.frontend import parameters
-
-    seams.require(core.SEAMS + heartbeat.SEAMS + stats.SEAMS + parameters.SEAMS)
-    core.install()
-    heartbeat.install()
-    stats.install_core()
-    parameters.install_core()
 
 
 @functools.cache
 def _install_front_end() -> None:
     from admission.engine import frontend, stats
 
-    stats.install_frontend()
+    stats.install()
     frontend.install()

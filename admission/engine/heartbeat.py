@@ -1,8 +1,8 @@
 """Keeps an idle engine's policy, headroom reading and metrics current.
 
-An idle core blocks on its input queue. That wait is cut into beats, on the
-core's own thread, and still returns only with a real input. The busy loop
-therefore never turns for a beat, and no data-parallel wave starts.
+An idle engine core blocks on its input queue. We wake that wait at intervals, on
+the core's own thread, but return from it only with a real input. vLLM's loop
+therefore never takes an extra turn, which would wake other data-parallel engines.
 """
 
 import logging
@@ -11,32 +11,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
-
-from admission.engine.reporter import Reporter, reporter_of
-from admission.engine.seams import wrap
-
 logger = logging.getLogger("vllm.admission")
 
-SEAMS = (
-    "vllm.v1.engine.core:DPEngineCoreProc.run_busy_loop",
-    "vllm.v1.engine.core:EngineCore.checkpoint_state",
-    "vllm.v1.engine.core:EngineCore.is_sleeping",
-    "vllm.v1.engine.core:EngineCoreProc._process_input_queue",
-    "vllm.v1.engine.core:EngineCoreProc.is_running",
-    "vllm.v1.engine.core:EngineCoreProc.run_busy_loop",
-)
-
-BEAT_SECONDS = 1.0
+# Half the reports' interval, so that a lone request never finds one due.
+BEAT_SECONDS = 0.5
 # A worker process spins for a second after each call, so readings are sparser.
 READING_SECONDS = 5.0
 READING_TIMEOUT_SECONDS = 5.0
 
 
 class Heartbeat:
-    def __init__(self, core: Any, reporter: Reporter) -> None:
+    def __init__(self, core: Any) -> None:
         self._core = core
-        self._reporter = reporter
         now = time.monotonic()
         self._next_beat = now + BEAT_SECONDS
         self._next_reading = now + READING_SECONDS
@@ -67,7 +53,7 @@ class Heartbeat:
         if time.monotonic() >= self._next_reading and not core.is_sleeping():
             self._read_headroom()
             self._next_reading = time.monotonic() + READING_SECONDS
-        self._reporter.report()
+        core.scheduler.reporter.report()
 
     def _read_headroom(self) -> None:
         try:
@@ -83,13 +69,3 @@ class Heartbeat:
         self._reading_failed = False
         if sampling_ranks := [free for free in readings if free is not None]:
             self._core.scheduler.note_headroom(min(sampling_ranks))
-
-
-def install() -> None:
-    def beat_while_idle(run_busy_loop: Callable[..., None], core: Any) -> None:
-        if reporter := reporter_of(core):
-            wrap(core.input_queue, "get")(Heartbeat(core, reporter).wait_for_input)
-        run_busy_loop(core)
-
-    wrap(EngineCoreProc, "run_busy_loop")(beat_while_idle)
-    wrap(DPEngineCoreProc, "run_busy_loop")(beat_while_idle)

@@ -1,23 +1,37 @@
 """The entry point that vLLM loads in every process.
 
-It wraps one function, `create_engine_config`. Everything else is installed only
-in processes that hold a config with the plugin turned on.
+It wraps three functions, which build a config, an engine core and a worker. Each
+does nothing more unless that engine has the plugin turned on.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
+from admission.engine import versions
 from admission.engine.seams import wrap
-from admission.engine.settings import policy_path
+from admission.engine.settings import policy_path, settings_of
 
 FLAG = "admission.Scheduler"
 
 
 def register() -> None:
     wrap(EngineArgs, "create_engine_config")(_create_engine_config)
+    # A process that is about to build either has imported it. Others are spared that.
+    if versions.IS_SUPPORTED and "vllm.v1.worker.worker_base" in sys.modules:
+        _wrap_core_and_worker()
+
+
+@functools.cache
+def _wrap_core_and_worker() -> None:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    wrap(EngineCore, "_initialize_kv_caches")(_extend_core)
+    wrap(WorkerWrapperBase, "init_device")(_extend_worker)
 
 
 def _create_engine_config(
@@ -28,6 +42,8 @@ def _create_engine_config(
     if not is_ours and policy_path() is None:
         return create(engine_args, *args, **kwargs)
 
+    versions.require_supported()
+    _wrap_core_and_worker()  # for this process, and any that it forks
     from admission.engine import activation
     from admission.policy.source import PolicySource
 
@@ -40,6 +56,24 @@ def _create_engine_config(
         engine_args.scheduler_cls = requested
     activation.turn_on(vllm_config, policy_source, requested if is_ours else FLAG)
     return vllm_config
+
+
+def _extend_core(initialize: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
+    kv_cache_config = initialize(core, vllm_config)
+    if settings := settings_of(vllm_config):
+        from admission.engine.core import extend
+
+        extend(core, settings)
+    return kv_cache_config
+
+
+def _extend_worker(init_device: Callable[..., None], wrapper: Any) -> None:
+    init_device(wrapper)
+    if settings := settings_of(wrapper.vllm_config):
+        # Not sooner: a platform may need to be first to import vLLM's model runner.
+        from admission.engine.worker import extend
+
+        extend(wrapper.worker, settings.policy_source.policy)
 
 
 def _is_ours(scheduler_cls: str | type | None) -> bool:

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 from vllm.v1.outputs import ModelRunnerOutput
@@ -17,6 +18,7 @@ from admission.cost.host import engine_host_bytes
 from admission.cost.step import stock_step_bytes
 from admission.engine import messages, startup, translate, versions
 from admission.engine.kv_blocks import KVBlocks
+from admission.metrics.reporter import Reporter
 from admission.metrics.tally import Tally
 from admission.reuse.run import Run
 from admission.reuse.sheet import Loan, ScoreSheet
@@ -66,6 +68,12 @@ class Scheduler(VllmScheduler):
         self._records = self.controller.records
         self._kv = KVBlocks(self)
         self.lender = startup.build_lender(self, settings, self._kv.ledger)
+        self.reporter = Reporter(
+            self.tally,
+            self.tick,
+            self.parallel_config.data_parallel_index,
+            envs.VLLM_LOG_STATS_INTERVAL if self.collect_stats else None,
+        )
         self._host_bytes = headroom.free_host_bytes()
         # By the id of their output, which is pickled and so cannot carry them.
         self._steps_in_flight: dict[int, Step] = {}
@@ -82,8 +90,6 @@ class Scheduler(VllmScheduler):
 
     def add_request(self, request: Request) -> None:
         is_new = request.request_id not in self.requests
-        if not self.requests and self._settings.profile is None:
-            self.tick()  # no engine core does it for us
         super().add_request(request)
         if is_new:
             self._track(request)
@@ -326,6 +332,7 @@ class Scheduler(VllmScheduler):
             request = self.requests.get(req_id)
             if request and request.num_output_tokens and self._sheet(request):
                 self._end_scoring(request)
+        self.reporter.after_step(was_plain=step is None, is_last=not self.requests)
         return outputs
 
     def _store_rows(self, step: Step, output: ModelRunnerOutput) -> None:

@@ -8,8 +8,6 @@ from typing import Any
 
 import vllm
 
-from admission.engine import versions
-
 
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replace `owner.name` with the decorated function.
@@ -36,7 +34,7 @@ def missing(seams: Iterable[str]) -> list[str]:
 def require(seams: Iterable[str]) -> None:
     if absent := missing(seams):
         raise RuntimeError(
-            f"vllm-admission supports vLLM {versions.SUPPORTED}, and relies on "
+            f"vllm-admission relies on "
             f"{', '.join(absent)}, which vLLM {vllm.__version__} does not have"
         )
 

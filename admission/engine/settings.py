@@ -5,30 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from admission.policy.source import PolicySource
-
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # every vLLM process loads this file, so it imports nothing heavy
     from admission.engine.messages import WorkerProfile
+    from admission.policy.source import PolicySource
 
 POLICY_VARIABLE = "ADMISSION_POLICY"
 
 
 @dataclass
 class Settings:
-    policy_source: PolicySource
+    policy_source: "PolicySource"
     # The scheduler that vLLM or the user chose; None is vLLM's default.
     base_scheduler_cls: str | type | None = None
     # Both are set in the engine core, before it builds the scheduler.
     profile: "WorkerProfile | None" = None
     core_is_in_process: bool = True
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A config arrives in a new process before the core or worker that it
-        # describes is built, which is earlier than vLLM loads plugins there.
-        from admission.engine.activation import install_engine_side
-
-        self.__dict__.update(state)
-        install_engine_side()
 
 
 def policy_path() -> Path | None:

@@ -15,7 +15,7 @@ from admission.controller.controller import Controller
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Shapes
-from admission.engine import seal
+from admission.engine import seal, versions
 from admission.engine.settings import (
     Settings,
     attach_settings,
@@ -45,6 +45,7 @@ def settings_for(vllm_config: VllmConfig) -> Settings:
             "admission.Scheduler needs its plugin, which VLLM_PLUGINS hides: "
             'add "admission" to that list'
         )
+    versions.require_supported()
     settings = Settings(PolicySource(policy_path()))
     attach_settings(vllm_config, settings)
     return settings

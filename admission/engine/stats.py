@@ -14,26 +14,12 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreOutputs, UtilityOutput, core_client
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.serial_utils import UtilityResult
 
 from admission.engine.exporter import live_metrics, metrics_of
-from admission.engine.reporter import reporter_of
 from admission.engine.seams import wrap
 from admission.engine.settings import settings_of
 from admission.metrics.tally import Tally, Update
-
-SEAMS = (
-    "vllm.config:VllmConfig.instance_id",
-    "vllm.v1.engine.async_llm:AsyncLLM._run_output_handler",
-    "vllm.v1.engine.async_llm:AsyncLLM.scale_elastic_ep",
-    "vllm.v1.engine.core:EngineCore.step",
-    "vllm.v1.engine.core:EngineCore.step_with_batch_queue",
-    "vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async",
-    "vllm.v1.engine.core_client:InprocClient.__init__",
-    "vllm.v1.engine.core_client:SyncMPClient.call_utility",
-    "vllm.v1.engine.core_client:_process_utility_output",
-)
 
 # vLLM counts its own reserved ids down from -1, and real calls are positive.
 UPDATES_CALL_ID = -0xAD
@@ -63,23 +49,9 @@ def read_metrics(llm: Any) -> dict[str, float]:
     return metrics_of(vllm_config).read()
 
 
-def install_core() -> None:
-    def report_after(step: Callable[..., Any], core: Any) -> Any:
-        outputs, model_executed = step(core)
-        if reporter := reporter_of(core):
-            reporter.after_step(has_outputs=bool(outputs))
-        return outputs, model_executed
-
-    wrap(EngineCore, "step")(report_after)
-    wrap(EngineCore, "step_with_batch_queue")(report_after)
-    setattr(EngineCoreProc, SUBSCRIBE, _accept_subscriber)
-
-
-def _accept_subscriber(core: Any, client_index: int, instance_id: str) -> None:
+def accept_subscriber(core: Any, client_index: int, instance_id: str) -> None:
     """Send updates to this client from now on, the first before the call returns."""
-    if (reporter := reporter_of(core)) is None:
-        return
-    output_queue, engine = core.output_queue, reporter.engine
+    output_queue, engine = core.output_queue, core.engine_index
 
     def send(updates: list[Update]) -> None:
         result = UtilityResult([instance_id, engine, updates])
@@ -88,55 +60,62 @@ def _accept_subscriber(core: Any, client_index: int, instance_id: str) -> None:
             (client_index, EngineCoreOutputs(utility_output=notice))
         )
 
-    reporter.send = send
-    reporter.report()
+    core.scheduler.reporter.send = send
+    core.scheduler.reporter.report()
 
 
-def install_frontend() -> None:
-    @wrap(core_client, "_process_utility_output")
-    def receive(process: Callable[..., None], output: Any, waiting: Any) -> None:
-        if output.call_id != UPDATES_CALL_ID:
-            return process(output, waiting)
-        instance_id, engine, updates = output.result.result
-        if metrics := live_metrics.get(instance_id):
-            metrics.record(engine, updates)
-
-    def subscribe_once_built(
-        build: Callable[..., None], client: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        build(client, *args, **kwargs)
-        _subscribe_offline(client)
-
+def install() -> None:
+    wrap(core_client, "_process_utility_output")(receive_updates)
+    wrap(AsyncLLM, "_run_output_handler")(subscribe_once_running)
+    wrap(AsyncLLM, "scale_elastic_ep")(subscribe_to_new_engines)
     wrap(core_client.InprocClient, "__init__")(subscribe_once_built)
     wrap(core_client.SyncMPClient, "__init__")(subscribe_once_built)
 
-    # The first place at which an `AsyncLLM` is sure to have an event loop.
-    @wrap(AsyncLLM, "_run_output_handler")
-    def subscribe_once_running(run: Callable[..., None], llm: Any) -> None:
-        if llm.output_handler is None:
-            subscribing = _subscribe_online(llm.engine_core)
-            llm.admission_subscription = asyncio.create_task(subscribing)
-        run(llm)
 
-    @wrap(AsyncLLM, "scale_elastic_ep")
-    async def subscribe_to_new_engines(
-        scale: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        await scale(llm, *args, **kwargs)
-        await _subscribe_online(llm.engine_core)
+def receive_updates(process: Callable[..., None], output: Any, futures: Any) -> None:
+    if output.call_id != UPDATES_CALL_ID:
+        return process(output, futures)
+    instance_id, engine, updates = output.result.result
+    if metrics := live_metrics.get(instance_id):
+        metrics.record(engine, updates)
+
+
+def subscribe_once_built(
+    build: Callable[..., None], client: Any, *args: Any, **kwargs: Any
+) -> None:
+    build(client, *args, **kwargs)
+    _subscribe_offline(client)
+
+
+def subscribe_once_running(run: Callable[..., None], llm: Any) -> None:
+    """This is the first place at which an `AsyncLLM` is sure to have an event loop."""
+    if llm.output_handler is None:
+        subscribing = _subscribe_online(llm.engine_core)
+        llm.admission_subscription = asyncio.create_task(subscribing)
+    run(llm)
+
+
+async def subscribe_to_new_engines(
+    scale: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any
+) -> None:
+    await scale(llm, *args, **kwargs)
+    await _subscribe_online(llm.engine_core)
 
 
 def _subscribe_offline(client: Any) -> None:
     """Have the core report to this process, starting with a report now."""
-    if isinstance(client, core_client.InprocClient):
-        core = client.engine_core
-        if reporter := reporter_of(core):
-            record = metrics_of(core.vllm_config).record
-            reporter.send = functools.partial(record, reporter.engine)
-            reporter.report()
-    elif settings_of(client.vllm_config) is not None:
-        metrics_of(client.vllm_config)
-        client.call_utility(SUBSCRIBE, 0, client.vllm_config.instance_id)
+    is_in_process = isinstance(client, core_client.InprocClient)
+    config = (client.engine_core if is_in_process else client).vllm_config
+    if settings_of(config) is None:
+        return
+    record = metrics_of(config).record
+    if is_in_process:
+        reporter = client.engine_core.scheduler.reporter
+        engine = config.parallel_config.data_parallel_index
+        reporter.send = functools.partial(record, engine)
+        reporter.report()
+    else:
+        client.call_utility(SUBSCRIBE, 0, config.instance_id)
 
 
 async def _subscribe_online(client: Any) -> None:

@@ -4,21 +4,28 @@ from typing import Any
 
 import vllm
 
-SUPPORTED = "0.35 and 0.36"
+SUPPORTED = ("0.35", "0.36")
 
-IS_0_35 = vllm.__version__.startswith("0.35.")
+_RELEASE = ".".join(vllm.__version__.split(".")[:2])
+IS_SUPPORTED = _RELEASE in SUPPORTED
+IS_0_35 = _RELEASE == "0.35"
 
 # The scheduler's methods that round a chunk down to multimodal items, and last of all.
 PLAN_ENCODER_INPUTS = (
     "_try_schedule_encoder_inputs" if IS_0_35 else "_plan_encoder_inputs"
 )
 CLIP_CHUNK = "_reserve_prefill_lookahead" if IS_0_35 else "_clip_prefill_chunk_end"
-SCHEDULER_NAMES = (PLAN_ENCODER_INPUTS, CLIP_CHUNK) + (
-    () if IS_0_35 else ("prefill_chunk_alignment",)
-)
 
 # Whether a prefix-cache hit may end inside a block, which vLLM then copies.
 COPIES_PARTIAL_BLOCKS = not IS_0_35
+
+
+def require_supported() -> None:
+    if not IS_SUPPORTED:
+        raise RuntimeError(
+            "vllm-admission relies on private parts of vLLM, and was tested only on "
+            f"{' and '.join(SUPPORTED)}; this is vLLM {vllm.__version__}"
+        )
 
 
 def chunk_alignment(scheduler: Any) -> int:

@@ -45,22 +45,28 @@ def run_python(program, **env):
     )
 
 
-def test_installed_but_off_it_wraps_only_the_config(models):
+def test_installed_but_off_it_wraps_only_what_builds_an_engine(models):
     result = run_python(
         f"""
 import sys
 from vllm import LLM
-from vllm.v1.engine.core import EngineCore
-LLM({str(models("llama"))!r}).generate([[5, 6]])
-assert not hasattr(EngineCore.step, "__wrapped__")
+llm = LLM({str(models("llama"))!r})
+llm.generate([[5, 6]])
+assert not hasattr(llm.llm_engine.engine_core.engine_core.collective_rpc, "__wrapped__")
 print(*sorted(name for name in sys.modules if name.startswith("admission.engine.")))
 """,
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
     )
-    assert (
-        result.stdout.splitlines()[-1]
-        == "admission.engine.plugin admission.engine.seams admission.engine.versions"
-    )
+    loaded = result.stdout.splitlines()[-1].replace("admission.engine.", "")
+    assert loaded == "plugin seams settings versions"
+
+
+def test_a_release_that_was_not_tested_is_refused(models, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.99.1")
+    monkeypatch.setattr("admission.engine.versions.IS_SUPPORTED", False)
+    arguments = EngineArgs(str(models("llama")), scheduler_cls="admission.Scheduler")
+    with pytest.raises(RuntimeError, match=r"0\.35 and 0\.36; this is vLLM 0\.99\.1"):
+        arguments.create_engine_config()
 
 
 @pytest.mark.slow
