@@ -52,7 +52,7 @@ class Checker:
     ) -> None:
         assert len(rows.token_ids) == len(hidden)
         token_ids, values = torch.tensor(rows.token_ids), torch.tensor(rows.logprobs)
-        top_k = rows.top_k or is_greedy
+        top_k = max(rows.top_k, int(is_greedy))
         for version in versions:
             if not len(hidden):
                 return

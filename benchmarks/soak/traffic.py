@@ -199,6 +199,6 @@ def soak(requests: int, failure_rate: float = 0.02, seed: int = 0) -> Result:
             try:
                 asyncio.run(run.run(requests, failure_rate))
             except Exception as error:
-                error.add_note(f"The server's log ends:\n{running.log[-4000:]}")
+                error.add_note(f"The server's log ends:\n{running.log[-3000:]}")
                 raise
     return run.result

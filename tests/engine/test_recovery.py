@@ -1,5 +1,8 @@
 """Memory that vanishes: between steps, inside one, and for good."""
 
+from contextlib import ExitStack
+from unittest import mock
+
 import pytest
 import torch
 from vllm.exceptions import VLLMError
@@ -50,8 +53,15 @@ def llm(shared, expected):
     yield shared
     on_last_rank(shared, restore)
     generate(shared, [[5]], plain(40))  # the budget grows back as steps succeed
+    take_a_reading(shared)
     assert_same_outputs(generate(shared, PROMPTS[:2], PARAMS[:2]), expected[:2])
     assert metric(shared, "budget_bytes") > HEADROOM / 2
+
+
+def take_a_reading(llm):
+    """Plain steps take none, and small ones take one after an idle spell."""
+    core_of(llm).model_executor.collective_rpc("admission_headroom")
+    generate(llm, [[5, 6]], scoring(1))
 
 
 def on_last_rank(llm, action, *args):
@@ -96,7 +106,7 @@ def restore(worker):
 
 
 def take_nearly_all(worker):
-    worker.set_headroom(10 * MIB)
+    worker.set_headroom(2 * MIB)
 
 
 def fail_to_allocate(worker):
@@ -122,7 +132,7 @@ def test_a_neighbour_is_noticed_before_anything_fails(llm, expected):
     assert metric(llm, "oom_recoveries_total") == recoveries
 
     on_last_rank(llm, leave, HEADROOM)
-    generate(llm, [[5]], plain(1))
+    take_a_reading(llm)
     assert mean_chunk(llm) == 400
 
 
@@ -147,6 +157,43 @@ def test_a_failed_allocation_changes_no_answer(llm, expected, place, times, trou
     assert metric(llm, "scored_rows_total") == rows + len(LONG) - 1
 
 
+def test_a_plain_step_recovers_and_is_counted(llm, expected):
+    recoveries = metric(llm, "oom_recoveries_total")
+    on_last_rank(llm, before, "sampling", [False, True], fail_to_allocate)
+    assert_same_outputs(generate(llm, PROMPTS[:-1], PARAMS[:-1]), expected[:-1])
+    if core_of(llm).vllm_config.parallel_config.world_size > 1:
+        take_a_reading(llm)  # a rank other than the first has no output to report in
+    assert metric(llm, "oom_recoveries_total") == recoveries + 1
+
+
+def test_plain_steps_take_no_reading_and_add_no_collective(llm):
+    def count_calls(worker):
+        from admission.engine.worker.memory import WorkerMemory
+        from admission.engine.worker.ranks import TensorParallelRanks
+
+        worker.calls, worker.spies = [], ExitStack()
+        for owner, name in (
+            (WorkerMemory, "headroom_bytes"),
+            (TensorParallelRanks, "most"),
+        ):
+            spy = mock.patch.object(
+                owner, name, autospec=True, side_effect=getattr(owner, name)
+            )
+            worker.calls.append(worker.spies.enter_context(spy))
+
+    def counts(worker):
+        worker.spies.close()
+        return [spy.call_count for spy in worker.calls]
+
+    call = core_of(llm).model_executor.collective_rpc
+    call(count_calls)
+    generate(llm, PROMPTS[:4], plain(40))
+    for readings, maxima in call(counts):
+        assert readings == 0
+        # On one rank a maximum is no collective.
+        assert maxima == 0 or core_of(llm).vllm_config.parallel_config.world_size == 1
+
+
 def test_when_the_floor_fails_only_the_scoring_request_does(llm, expected):
     refusals = metric(llm, "refusals_total", reason="out_of_memory")
     on_last_rank(llm, before, "tile", [True] * 10_000, fail_to_allocate)
@@ -161,7 +208,8 @@ def test_when_the_floor_fails_only_the_scoring_request_does(llm, expected):
 def test_when_nothing_can_be_sampled_the_engine_outlives_its_requests(llm):
     on_last_rank(llm, before, "sampling", [True] * 10_000, fail_to_allocate)
     for name in "ab":
-        submit(llm, name, PROMPTS[0], PARAMS[0])
+        # It scores, since ranks share their failures only in steps that have a plan.
+        submit(llm, name, PROMPTS[0], scoring(1, max_tokens=6, temperature=0.5))
     assert [o.outputs[0].finish_reason for o in finish(llm).values()] == ["error"] * 2
 
 

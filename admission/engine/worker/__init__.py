@@ -90,7 +90,7 @@ class WorkerHooks:
 
     def _take_over_sampling_stage(self) -> None:
         runner, ranks = self._worker.model_runner, TensorParallelRanks()
-        current_scorer = head.scorer_source(runner, ranks, self._policy)
+        current_scorer = head.ScorerSource(runner, ranks, self._policy)
         head_shape = current_scorer().shape
         shapes = Shapes(
             head_shape,
@@ -100,7 +100,6 @@ class WorkerHooks:
         stage = SamplingStage(shapes, self.memory, ranks, Stopwatch(runner.device))
         self.stage = stage
         if self._enforce:
-            current_scorer().warm_up()
             runner.prompt_logprobs_worker = prompt_scorer.PromptScorer(
                 runner, stage, current_scorer
             )
