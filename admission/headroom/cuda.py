@@ -28,6 +28,7 @@ class CudaProbe:
         self.driver = Driver(device)
         self._may_reset_peak = may_reset_peak
         self._at_reset = self.usage()
+        self._at_survey: Usage | None = None
         self._stranded_bytes = 0
         self.survey()
 
@@ -55,12 +56,14 @@ class CudaProbe:
 
     def survey(self) -> None:
         """Count the cached memory that is of no use. This walks every block."""
+        if (usage := self.usage()) == self._at_survey:
+            return
+        self._at_survey = usage
         if torch.cuda.get_allocator_backend() == "native":  # no other lists its blocks
-            index = self.device.index or 0
             self._stranded_bytes = sum(
                 _stranded_bytes(segment)
                 for segment in torch.cuda.memory_snapshot()
-                if segment["device"] == index
+                if segment["device"] == (self.device.index or 0)
             )
 
     def reset_peak(self) -> None:

@@ -60,8 +60,8 @@ class HostProbe:
 
 def free_host_bytes() -> int:
     """What this process may still allocate: the tightest of all its limits."""
-    rooms = [psutil.virtual_memory().available, *_rlimit_rooms()]
-    rooms += (group.free_bytes() for group in own_cgroups())
+    cgroup_rooms = (group.free_bytes() for group in own_cgroups())
+    rooms = [psutil.virtual_memory().available, *_rlimit_rooms(), *cgroup_rooms]
     return max(min(room for room in rooms if room is not None), 0)
 
 

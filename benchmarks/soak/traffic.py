@@ -17,7 +17,7 @@ from benchmarks.soak.answers import Checker
 from benchmarks.soak.worker import CONTROLS_VARIABLE, WARM_UP_STEPS, open_controls
 from tests.support import FLAG, MIB, Server, narrow_model, random_tokens, server
 
-VOCAB_SIZE = 4096
+VOCAB_SIZE = 8192
 CALLERS = 16
 STEMS = [random_tokens(120, seed, VOCAB_SIZE) for seed in range(20)]
 FLAGS = (

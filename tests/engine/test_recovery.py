@@ -188,10 +188,7 @@ def test_plain_steps_take_no_reading_and_add_no_collective(llm):
     call = core_of(llm).model_executor.collective_rpc
     call(count_calls)
     generate(llm, PROMPTS[:4], plain(40))
-    for readings, maxima in call(counts):
-        assert readings == 0
-        # On one rank a maximum is no collective.
-        assert maxima == 0 or core_of(llm).vllm_config.parallel_config.world_size == 1
+    assert all(calls == [0, 0] for calls in call(counts))
 
 
 def test_when_the_floor_fails_only_the_scoring_request_does(llm, expected):

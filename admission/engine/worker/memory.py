@@ -142,16 +142,18 @@ class WorkerMemory:
             peaks += [cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes]
         return max(peaks)
 
-    def _measure_profile_run(self, run: Callable[..., None], **kwargs: Any) -> None:
+    def _measure_profile_run(
+        self, run: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
         """Given kv_cache_memory_bytes, vLLM runs its largest step but takes no peak."""
         if not self._worker.cache_config.kv_cache_memory_bytes:
-            return run(**kwargs)
+            run(*args, **kwargs)
+            return
         is_cuda = self._device.type == "cuda"
         probe = CudaProbe(self._device, may_reset_peak=True) if is_cuda else HostProbe()
         probe.reset_peak()
-        run(**kwargs)
+        run(*args, **kwargs)
         self._measured_peak_bytes = probe.peak_bytes() or 0
-        return None
 
     def _sleep(self, sleep: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._release(_SLEEP_TAGS)

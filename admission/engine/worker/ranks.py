@@ -5,13 +5,9 @@ from vllm.distributed import get_tp_group
 
 
 class TensorParallelRanks:
-    @property
-    def size(self) -> int:
-        return get_tp_group().world_size
-
-    @property
-    def is_first(self) -> bool:
-        return get_tp_group().rank_in_group == 0
+    def __init__(self) -> None:
+        self.size: int = get_tp_group().world_size
+        self.is_first: bool = get_tp_group().rank_in_group == 0
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         return get_tp_group().all_reduce(tensor)
@@ -20,7 +16,7 @@ class TensorParallelRanks:
         return get_tp_group().all_gather(tensor, dim=0)
 
     def least(self, value: int) -> int:
-        return -self.most(-value)[0]
+        return int(value) if self.size == 1 else -self.most(-value)[0]
 
     def most(self, *values: int) -> list[int]:
         """The maximum of each value, on the CPU group: the device is not waited for."""

@@ -85,6 +85,12 @@ class SamplingStage:
             self._fit(plan)
         self._memory.probe.reset_peak()
 
+    def raise_estimate(self, scoring_bytes: int) -> None:
+        """Scoring will take more than the plan says, within the step's budget."""
+        if self.plan is not None:
+            needed_bytes = scoring_bytes + self.plan.load.result_bytes
+            self._estimated_bytes = max(self._estimated_bytes, needed_bytes)
+
     def attempt(self, work: Callable[[], T]) -> T | None:
         """The work's result, or None if an allocation failed."""
         try:
