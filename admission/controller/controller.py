@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from admission.controller import refusals
 from admission.controller.budget import Budget, is_underestimate
@@ -12,7 +13,8 @@ from admission.controller.record import Claim, Demand, Record
 from admission.controller.refusals import Refusal
 from admission.controller.step import StepBudget, load_bytes, preferred_chunk
 from admission.controller.waiting import Waiting
-from admission.cost.step import Load, Output, Shapes
+from admission.cost.scoring import needed_chunk
+from admission.cost.step import Load, Output, Shapes, whole_sampler_bytes
 from admission.metrics.tally import Tally
 from admission.policy import Policy
 from admission.policy.sizes import format_size
@@ -101,9 +103,7 @@ class Controller:
         """Whether the workers need a plan for this load."""
         if load.scoring_rows or self._waiting or self.budget.is_recovering:
             return True
-        workspace = load_bytes(self.shapes, load, load.sample_rows, 0)
-        results = load.result_bytes * self.shapes.steps_in_flight
-        return workspace + results > self.budget_bytes
+        return not self._samples_whole(load)
 
     def has_room(self, sample_rows: int, scoring_rows: int) -> bool:
         """Whether any step of that size fits, whichever requests are in it."""
@@ -153,12 +153,14 @@ class Controller:
         )
         results = load.result_bytes * self.shapes.steps_in_flight
         plan = preferred.shrunk_to(self.shapes, self.budget_bytes - results)
+        if self._samples_whole(load):
+            plan = replace(plan, sampler_chunk_rows=load.sample_rows)
 
         if plan.sampler_chunk_rows < preferred.sampler_chunk_rows:
             for claim in scheduled:
                 self._decide(claim.req_id, "shrink")
         for job, preferred_job in zip(plan.jobs, preferred.jobs, strict=True):
-            self._tally.observe("chunk_rows", job.chunk_rows)
+            self._tally.observe("chunk_rows", min(job.rows, job.chunk_rows))
             for span in job.spans if job.chunk_rows < preferred_job.chunk_rows else ():
                 self._decide(span.req_id, "shrink")
         return plan
@@ -225,12 +227,21 @@ class Controller:
             self._tally.set("budget_bytes", int(self.budget_bytes))
 
     def _new_step(self) -> StepBudget:
-        return StepBudget(self.shapes, self.budget_bytes, self.policy.scoring)
+        plain_bytes = self.budget.plain_bytes(self.policy.memory)
+        return StepBudget(
+            self.shapes, self.budget_bytes, plain_bytes, self.policy.scoring
+        )
+
+    def _samples_whole(self, load: Load) -> bool:
+        """Whether vLLM's sampler has room to run as it does in stock."""
+        plain_bytes = self.budget.plain_bytes(self.policy.memory)
+        return whole_sampler_bytes(self.shapes, load) <= plain_bytes
 
     def _job(self, output: Output, spans: list[Span]) -> Job:
         rows = sum(span.end - span.start for span in spans)
         chunk_rows = preferred_chunk(self.shapes, self.policy.scoring, output.top_k)
-        return Job(output, tuple(spans), min(rows, chunk_rows))
+        chunk_rows = needed_chunk(self.shapes.head, rows, output.top_k, chunk_rows)
+        return Job(output, tuple(spans), chunk_rows)
 
     def _floor_bytes(self, record: Record) -> int:
         rows = record.min_rows if record.demand.output else 0

@@ -36,8 +36,9 @@ def too_large(record: Record, needed: int, available: float, is_cap: bool) -> Re
 def result_too_large(needed: int, available: int) -> Refusal:
     return Refusal(
         "host_memory",
-        f"this request's logprobs need {format_size(needed)} of host memory, and "
-        f"{format_size(available)} is available: ask for fewer logprobs or tokens",
+        f"the logprobs asked for need {format_size(needed)} of host memory, and "
+        f"{format_size(available)} is available: "
+        "ask for fewer logprobs, tokens or prompts",
         retryable=False,
     )
 

@@ -7,7 +7,7 @@ from functools import partial
 from admission.controller.record import Claim, Record
 from admission.cost.sampler import Sampling, sampler_bytes
 from admission.cost.scoring import full_speed_rows, scoring_bytes
-from admission.cost.step import Load, Output, Shapes, largest_chunk
+from admission.cost.step import Load, Output, Shapes, largest_chunk, whole_sampler_bytes
 from admission.policy import Scoring
 
 # Chunks drop below full speed only to leave a step room for this many rows.
@@ -23,9 +23,7 @@ def load_bytes(shapes: Shapes, load: Load, sampler_rows: int, chunk_rows: int) -
     cost = sampler_bytes(shapes.sampler, load.sampling, load.sample_rows, sampler_rows)
     if not (rows := load.scoring_rows):
         return cost
-    return max(
-        cost, scoring_bytes(shapes.head, rows, min(chunk_rows, rows), load.top_k)
-    )
+    return max(cost, scoring_bytes(shapes.head, rows, chunk_rows, load.top_k))
 
 
 def preferred_chunk(shapes: Shapes, scoring: Scoring, top_k: int) -> int:
@@ -39,9 +37,13 @@ class StepBudget:
     that the engine keeps moving and reports keep coming.
     """
 
-    def __init__(self, shapes: Shapes, budget_bytes: float, scoring: Scoring) -> None:
+    def __init__(
+        self, shapes: Shapes, budget_bytes: float, plain_bytes: float, scoring: Scoring
+    ) -> None:
         self._shapes = shapes
         self._budget_bytes = budget_bytes
+        # What the sampler may take if it needs no chunks: see `Budget.plain_bytes`.
+        self._plain_bytes = plain_bytes
         self._scoring = scoring
         self._load = Load()
         self._grants: dict[str, Claim] = {}
@@ -51,6 +53,13 @@ class StepBudget:
     def fits(self, load: Load) -> bool:
         if load.scoring_rows > (self._scoring.max_rows_per_step or load.scoring_rows):
             return False
+        shapes = self._shapes
+        if load.score_bytes * shapes.steps_in_flight > shapes.max_score_bytes:
+            return False  # results in flight would take what a forward pass needs
+        if whole_sampler_bytes(shapes, load) <= self._plain_bytes:
+            if not load.scoring_rows:
+                return True
+            load = load._replace(sample_rows=0)  # only the scoring is left to fit
         chunk_rows = self.least_chunk(load.top_k) if load.scoring_rows else 0
         sampler_rows = self._least_sampler_chunk(load.sampling)
         workspace = load_bytes(self._shapes, load, sampler_rows, chunk_rows)

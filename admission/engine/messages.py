@@ -27,7 +27,7 @@ class WorkerProfile(NamedTuple):
     headroom_bytes: int
     reserve_bytes: int
     shapes: Shapes
-    # The part of the headroom that lies within `gpu_memory_utilization`.
+    # The part of the headroom that the worker holds. Scoring keeps within it.
     allowed_bytes: float = math.inf
 
 

@@ -315,7 +315,7 @@ class Scheduler(VllmScheduler):
         step = self._steps_in_flight.pop(id(scheduler_output), None)
         report = messages.take_report(output)
         if report:
-            if step and step.stock_bytes:
+            if step and step.stock_bytes and report.estimated_bytes:
                 report = report._replace(estimated_bytes=step.stock_bytes)
             self.controller.learn(report)
         if output.kv_connector_output and output.kv_connector_output.invalid_block_ids:

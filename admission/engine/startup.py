@@ -81,7 +81,9 @@ def build_controller(scheduler: Any, settings: Settings) -> Controller:
 
     if profile := settings.profile:
         shapes = profile.shapes
-        budget = Budget(profile.headroom_bytes, profile.reserve_bytes)
+        budget = Budget(
+            profile.headroom_bytes, profile.reserve_bytes, profile.allowed_bytes
+        )
     else:
         shapes, budget = shapes_from_config(scheduler.vllm_config), Budget()
     policy = settings.policy_source.policy

@@ -14,7 +14,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from admission.controller.plan import Job
 from admission.controller.record import Claim, Demand, Record
-from admission.cost.sampler import Sampling
+from admission.cost.sampler import TOP_K, TOP_P, Sampling
 from admission.cost.step import Output
 from admission.engine import versions
 from admission.engine.tags import Tags, take_tags
@@ -177,12 +177,12 @@ def _top_k(asked: int, vocab_size: int) -> int:
 
 
 def _sampling(params: SamplingParams, vocab_size: int) -> Sampling:
-    filtered = params.top_p != 1.0 or 0 < params.top_k < vocab_size
+    filters = TOP_K * (0 < params.top_k < vocab_size) | TOP_P * (params.top_p != 1.0)
     width = 0
     if params.num_logprobs is not None:
         top_k = _top_k(params.num_logprobs, vocab_size)
         width = 1 + max(top_k, len(params.logprob_token_ids or ()))
-    return Sampling(filtered or _changes_logits(params), filtered, width)
+    return Sampling(bool(filters) or _changes_logits(params), filters, width)
 
 
 def _changes_logits(params: SamplingParams) -> bool:

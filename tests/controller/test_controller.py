@@ -1,5 +1,6 @@
 """The decisions, step by step, with no vLLM and a clock that the test moves."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from admission.controller.budget import Budget
 from admission.controller.controller import MAX_FAILURES_IN_PLACE, Controller
 from admission.controller.plan import StepReport
 from admission.controller.record import Claim, Demand, Record
-from admission.cost.sampler import SamplerShape, Sampling
+from admission.cost.sampler import TOP_P, SamplerShape, Sampling
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Output, Shapes
 from admission.metrics.tally import Tally
@@ -18,7 +19,7 @@ from admission.policy import parse_policy
 
 MIB = 1 << 20
 SHAPES = Shapes(HeadShape(128_256, 256, 2), SamplerShape(128_256, 2))
-FILTERED = Sampling(processed=True, filtered=True)
+FILTERED = Sampling(processed=True, filters=TOP_P)
 
 
 class Bench:
@@ -182,6 +183,10 @@ def test_no_plan_exceeds_the_budget_and_every_row_gets_one_step(
     planned = 0
     while any(bench.rows_left.values()):
         plan = bench.step()[1]
+        if plan.sampler_chunk_rows == plan.load.sample_rows:
+            # As in stock, vLLM's own sampler may have all the headroom.
+            assert plan.estimated_bytes(SHAPES) <= headroom_mib * MIB
+            plan = replace(plan, load=plan.load._replace(sample_rows=0))
         assert plan.estimated_bytes(SHAPES) <= bench.controller.budget_bytes
         planned += sum(job.rows for job in plan.jobs)
     assert planned == sum(rows for rows, _ in prompts)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections import deque
+from collections import Counter, deque
 
 import numpy as np
 import torch
@@ -44,18 +44,21 @@ def config_for(**options):
 
 
 @functools.cache
-def _kv_cache_config():
-    with engine(model_folder("llama"), block_size=BLOCK_SIZE) as llm:
+def _kv_cache_config(block_size):
+    with engine(model_folder("llama"), block_size=block_size) as llm:
         return core_of(llm).scheduler.kv_cache_config
 
 
 def scheduler_for(config, blocks=1000):
     config.cache_config.num_gpu_blocks = blocks
+    block_size = config.cache_config.block_size
     return config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
-        kv_cache_config=dataclasses.replace(_kv_cache_config(), num_blocks=blocks),
+        kv_cache_config=dataclasses.replace(
+            _kv_cache_config(block_size), num_blocks=blocks
+        ),
         structured_output_manager=StructuredOutputManager(config),
-        block_size=BLOCK_SIZE,
+        block_size=block_size,
     )
 
 
@@ -94,9 +97,11 @@ class BareEngine:
             )
             settings.policy_source.policy = parse_policy(policy.encode(), origin="test")
             settings.core_is_in_process = not sealed
+        self._updates = []
         self.scheduler = scheduler_for(self.config, blocks)
         if plugin:
             self.scheduler.lender.step_tokens = 400  # as for 8B on an H100
+            self.scheduler.reporter.send = self._updates.extend
         self.headroom = headroom
         self.weights = 0
         # What the next steps that have a plan fail at: None, "scoring" or "sampling".
@@ -105,10 +110,11 @@ class BareEngine:
         self.computed_tokens = 0
         self.last_plan = None
         self._prompts, self._checksums = {}, {}
-        self._kv = np.zeros((blocks, BLOCK_SIZE, 2), np.int64)
+        self._block_size = self.config.cache_config.block_size
+        self._kv = np.zeros((blocks, self._block_size, 2), np.int64)
         self._in_flight = deque()
         init_none_hash(sha256)
-        self._hasher = get_request_block_hasher(BLOCK_SIZE, sha256)
+        self._hasher = get_request_block_hasher(self._block_size, sha256)
 
     def add(self, req_id, prompt, params, call=None, **options):
         self._prompts[req_id] = prompt
@@ -144,8 +150,13 @@ class BareEngine:
         return [step for step in steps if step]
 
     def counts(self):
-        updates = self.scheduler.tally.drain()
-        return {(name, *labels[:1]): sum(values) for name, labels, values in updates}
+        """The counters' growth since the last call."""
+        self.scheduler.reporter.report()
+        counts = Counter()
+        for name, labels, values in self._updates:
+            counts[name, *labels[:1]] += sum(values)
+        self._updates.clear()
+        return counts
 
     def execute(self, scheduled):
         req_ids, requests = (
@@ -170,7 +181,8 @@ class BareEngine:
         for req_id, tokens in scheduled.num_scheduled_tokens.items():
             end = self.scheduler.requests[req_id].num_computed_tokens
             (blocks,) = self.scheduler.kv_cache_manager.get_block_ids(req_id)
-            slots = np.add.outer(BLOCK_SIZE * np.array(blocks), range(BLOCK_SIZE))
+            size = self._block_size
+            slots = np.add.outer(size * np.array(blocks), range(size))
             read, written = np.split(slots.ravel()[:end], [end - tokens])
             oldest[req_id] = kv[read, 1].min(initial=self.weights).item()
             kv[written, 0] = self._checksums[req_id][end - tokens : end]
