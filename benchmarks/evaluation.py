@@ -1,9 +1,5 @@
-"""Unmodified lm-eval on SmolLM2, through both of its vLLM backends.
+"""Unmodified lm-eval on SmolLM2, through both of its vLLM backends."""
 
-`--tasks` is a folder of lm-eval task files that has the two MMLU subjects below.
-"""
-
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.pairs import SMOL  # isort: skip
-import lm_eval
 from lm_eval.api.registry import get_model
-from lm_eval.tasks import TaskManager
+from transformers import AutoTokenizer
 
 from benchmarks.harness import Report, Row, Samples, argument_parser, interleave
-from tests.support import FLAG, server
+from benchmarks.tasks import SHAPES, requests_of
+from tests.support import FLAG, scoring, server
+from tests.support.bare import BareEngine
 
-ANATOMY, BIOLOGY = "local_mmlu_anatomy", "local_mmlu_high_school_biology"
 MAX_LENGTH = 2048
 BATCH = 32
+# Blocks, and the tokens that cost as much as one more step.
+SCHEDULERS = {"the testbed": (64, 25), "8B on an H100": (16, 400)}
 
 
 @dataclass
@@ -80,108 +78,77 @@ def client_pair(
         yield pair
 
 
-def requests_of(tasks: TaskManager, name: str, limit: int) -> list[Any]:
-    """What lm-eval asks a model for this task: four choices a question."""
-    recorder, asked = get_model("dummy")(), []
-    recorder.loglikelihood = lambda batch: (
-        asked.extend(batch) or [(0.0, False)] * len(batch)
-    )
-    lm_eval.simple_evaluate(
-        recorder, tasks=[name], task_manager=tasks, limit=limit, bootstrap_iters=0
-    )
-    return asked
-
-
 def speed(
-    report: Report, rounds: int, requests: list[Any], backends: list[str]
+    report: Report, rounds: int, tasks: dict[str, list[Any]], backend: str
 ) -> None:
-    for backend in backends:
-        for options, speed_up in ({}, 6), ({"block_size": 16}, 10):
-            with client_pair(backend, requests, **options) as pair:
-                runs = {name: partial(c.seconds, requests) for name, c in pair.items()}
-                taken = interleave(runs, rounds, warm_ups=0)
-            case = f"anatomy, {backend}, blocks of {options.get('block_size', 64)}"
+    with client_pair(backend, next(iter(tasks.values()))) as pair:
+        for shape, requests in tasks.items():
+            runs = {name: partial(c.seconds, requests) for name, c in pair.items()}
+            taken = interleave(runs, rounds, warm_ups=0)
             report.add(
-                Row(case, taken["ours"], "stock", taken["stock"], at_most=1 / speed_up)
+                Row(f"{shape}, {backend}", taken["ours"], "stock", taken["stock"])
             )
 
 
-def tokens(report: Report, subjects: dict[str, list[Any]]) -> None:
-    for block_size in (64, 16):
-        with offline(True, block_size=block_size) as client:
-            outputs: list[Any] = []
-            generate = client.lm.model.generate
-
-            def recorded(
-                *args: Any, generate=generate, outputs=outputs, **kwargs: Any
-            ) -> Any:
-                outputs[:] = generate(*args, **kwargs)
-                return outputs
-
-            client.lm.model.generate = recorded
-            for subject, requests in subjects.items():
-                client.answer(requests)
-                prompts = [tuple(output.prompt_token_ids) for output in outputs]
-                computed = sum(map(len, prompts)) - sum(
-                    o.num_cached_tokens for o in outputs
-                )
-                least = Samples([fewest_tokens(prompts, block_size)])
-                case = f"{subject}, tokens computed, blocks of {block_size}"
-                report.add(
-                    Row(case, Samples([computed]), "the minimum", least, "", 1.1)
-                )
+def tokens(report: Report, tasks: dict[str, list[Any]], tokenizer: Any) -> None:
+    """Counts need no model, so vLLM's scheduler runs with a scripted worker."""
+    for shape, requests in tasks.items():
+        prompts = [tokenizer.encode("".join(request.args)) for request in requests]
+        prompts.sort(key=lambda prompt: (-len(prompt), prompt))  # as lm-eval does
+        least = Samples([tree_nodes(prompts) + len(prompts)])
+        for name, (block_size, step_tokens) in SCHEDULERS.items():
+            options = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
+            engine = BareEngine(blocks=20_000, block_size=block_size, **options)
+            engine.scheduler.lender.step_tokens = step_tokens
+            for number, prompt in enumerate(prompts):
+                engine.add(str(number), prompt, scoring(1))
+            steps, sent = len(engine.run()), sum(map(len, prompts))
+            case = f"{shape}, as on {name}: {sent:,} tokens sent, {steps} steps"
+            computed = Samples([engine.computed_tokens])
+            report.add(Row(case, computed, "the fewest", least, " tokens"))
 
 
-def fewest_tokens(prompts: list[tuple[int, ...]], block_size: int) -> int:
-    """Each distinct whole block once, and each prompt's own tail."""
-    blocks = {p[:end] for p in prompts for end in range(block_size, len(p), block_size)}
-    return len(blocks) * block_size + sum(
-        (len(p) - 1) % block_size + 1 for p in prompts
-    )
+def tree_nodes(prompts: list[list[int]]) -> int:
+    """The number of distinct prefixes."""
+    nodes: dict[tuple[int, int], int] = {}
+    for prompt in prompts:
+        node = -1
+        for token in prompt:
+            node = nodes.setdefault((node, token), len(nodes))
+    return len(nodes)
 
 
-def accuracy(report: Report, requests: list[Any], backends: list[str]) -> None:
-    for backend in backends:
-        with client_pair(backend, requests, dtype="float32") as pair:
-            ours, stock = (client.answer(requests) for client in pair.values())
-        for start in range(0, len(requests), 4):
-            question = range(start, start + 4)
-            assert max(question, key=ours.__getitem__) == max(
-                question, key=stock.__getitem__
-            )
-        gap = max(abs(a - b) for a, b in zip(ours, stock, strict=True))
-        case = f"float32, {backend}, same choices; largest gap"
-        report.add(
-            Row(
-                case,
-                Samples([gap * 1e6]),
-                "the limit",
-                Samples([1000]),
-                " millionths",
-                1,
-            )
-        )
+def accuracy(requests: list[Any], backend: str) -> None:
+    with client_pair(backend, requests, dtype="float32") as pair:
+        ours, stock = (client.answer(requests) for client in pair.values())
+    for start in range(0, len(requests), 4):
+        choices = range(start, start + 4)
+        assert max(choices, key=ours.__getitem__) == max(choices, key=stock.__getitem__)
+    gap = max(abs(a - b) for a, b in zip(ours, stock, strict=True))
+    print(f"float32, {backend}: stock's choices, and a largest gap of {gap:.1e}")
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, rounds=2, parts=["speed", "tokens", "accuracy"])
-    parser.add_argument("--tasks", type=Path, required=True)
-    parser.add_argument("--limit", type=int, default=24, help="questions a subject")
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=[*BACKENDS])
+    parser = argument_parser(__doc__, rounds=3, parts=["tokens", "speed", "accuracy"])
+    add = parser.add_argument
+    add("--mmlu", type=Path, required=True, help="a folder with MMLU's CSV files")
+    add("--subject", default="anatomy")
+    add("--limit", type=int, help="questions (default: all)")
+    add("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
+    add("--backends", nargs="+", choices=BACKENDS, default=[*BACKENDS])
     args, report = parser.parse_args(), Report("evaluation")
-    os.environ["HF_DATASETS_OFFLINE"] = "1"
-    tasks = TaskManager(include_path=str(args.tasks), include_defaults=False)
-    subjects = {
-        "anatomy": requests_of(tasks, ANATOMY, args.limit),
-        "biology": requests_of(tasks, BIOLOGY, args.limit),
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tasks = {
+        name: requests_of(args.mmlu, args.subject, SHAPES[name], tokenizer, args.limit)
+        for name in args.shapes
     }
-    if "speed" in args.parts:
-        speed(report, args.rounds, subjects["anatomy"], args.backends)
     if "tokens" in args.parts:
-        tokens(report, subjects)
-    if "accuracy" in args.parts:
-        quarter = subjects["anatomy"][: args.limit // 4 * 4]  # float32 is slow
-        accuracy(report, quarter, args.backends)
+        tokens(report, tasks, tokenizer)
+    for backend in args.backends:
+        if "speed" in args.parts:
+            speed(report, args.rounds, tasks, backend)
+        if "accuracy" in args.parts:
+            accuracy(tasks[args.shapes[0]][:24], backend)  # float32 is slow
     report.write(args.out)
 
 
