@@ -58,6 +58,18 @@ def _lowered_moment(total, moment, shift):
     return (moment + tl.maximum(shift, LEAST_EXPONENT) * total) * tl.exp2(shift)
 
 
+@triton.jit
+def _added(x, maxima, totals, moments, rate, ENTROPY: tl.constexpr):
+    """The lanes' figures once each has taken its row of `x`."""
+    new = tl.maximum(maxima, tl.max(x, 1))
+    shift, exponents = (maxima - new) * rate, (x - new[:, None]) * rate
+    terms = tl.exp2(exponents)
+    if ENTROPY:
+        added = tl.sum(terms * tl.maximum(exponents, LEAST_EXPONENT), 1)
+        moments = _lowered_moment(totals, moments, shift) + added
+    return new, totals * tl.exp2(shift) + tl.sum(terms, 1), moments
+
+
 # fmt: off
 @_kernel
 def find_targets(
@@ -136,28 +148,29 @@ def reduce_tile(
         ids = tl.where(slot < seeds, first_id + slot, ids)
         worst = tl.min(best)
 
-    # A mask that can end inside a run would split every load into eight.
-    loadable = (width + RUN - 1) // RUN * RUN
+    # A mask that can end inside a run would split every load into eight. So the
+    # few columns after the last whole run go to their lane one by one.
+    in_runs = width // RUN * RUN
     for segment in range(0, width, SEGMENT):
-        # Lanes keep their own figures, so this loop never talks across threads.
+        # Lanes keep their own figures, so these loops never talk across threads.
+        end = tl.minimum(segment + SEGMENT, width)
         maxima = tl.full((LANES,), LOWEST, tl.float32)
         totals = tl.zeros((LANES,), tl.float32)
         moments = tl.zeros((LANES,), tl.float32)
-        for start in range(segment, tl.minimum(segment + SEGMENT, width), LANES * RUN):
+        for start in range(segment, end, LANES * RUN):
             columns = start + lane[:, None] * RUN + tl.arange(0, RUN)[None, :]
-            x = tl.load(logits + columns, columns < loadable, 0)
+            x = tl.load(logits + columns, columns < in_runs, float("-inf"))
             x = _capped(x, cap, scale, dtype, CAPS)
-            if start + LANES * RUN > width:
-                x = tl.where(columns < width, x, float("-inf"))
-            new = tl.maximum(maxima, tl.max(x, 1))
-            shift, exponents = (maxima - new) * rate, (x - new[:, None]) * rate
-            terms = tl.exp2(exponents)
-            if ENTROPY:
-                added = tl.sum(terms * tl.maximum(exponents, LEAST_EXPONENT), 1)
-                moments = _lowered_moment(totals, moments, shift) + added
-            totals = totals * tl.exp2(shift) + tl.sum(terms, 1)
+            if CAPS:
+                x = tl.where(columns < in_runs, x, float("-inf"))
             counts += tl.sum((x >= target).to(tl.int32), 1)
-            maxima = new
+            maxima, totals, moments = _added(x, maxima, totals, moments, rate, ENTROPY)
+        for straggler in range(in_runs, end):
+            one = _capped(tl.load(logits + straggler), cap, scale, dtype, CAPS)
+            own_lane = lane == straggler // RUN % LANES
+            counts += tl.where(own_lane, (one >= target).to(tl.int32), 0)
+            y = tl.where(own_lane, one, float("-inf"))[:, None]
+            maxima, totals, moments = _added(y, maxima, totals, moments, rate, ENTROPY)
         largest = tl.max(maxima)
         new_peak = tl.maximum(peak, largest)
         drop, drops = (peak - new_peak) * rate, (maxima - new_peak) * rate

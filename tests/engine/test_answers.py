@@ -172,7 +172,7 @@ def test_an_abort_frees_its_rows_and_spares_the_others(models):
         llm.llm_engine.abort_request(["a", "b"])
         assert_matches_transformers(finish(llm)["c"], models("llama"), 2)
         scheduler = core_of(llm).scheduler
-        assert not (scheduler._sheets or scheduler.controller.tickets)
+        assert not scheduler.controller.records
         assert metric(llm, "deferred_requests") == 0
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from admission.scoring import ModelHead, Scorer
 from admission.scoring.ranks import ONE_RANK
@@ -65,6 +66,15 @@ def assert_right(scores, logits, targets, top_k, tolerance=1e-4):
     own = truth.gather(1, targets[:, None])
     assert ((truth > own + tolerance).sum(1) < ranks).all()
     assert (ranks <= (truth >= own - tolerance).sum(1)).all()
+
+
+class WideningMatmul(TorchFunctionMode):
+    """cuBLAS's float32 product of 16-bit matrices, for a CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.mm and "out_dtype" in kwargs and args[0].is_cpu:
+            return torch.mm(args[0].float(), args[1].float(), out=kwargs["out"])
+        return function(*args, **kwargs or {})
 
 
 class ThreadRanks:

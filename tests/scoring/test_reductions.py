@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from admission.scoring import Head, ModelHead, Query, Scorer
 from tests.scoring.conftest import (
     ThreadRanks,
+    WideningMatmul,
     logits_of,
     needs_gpu,
     needs_interpreter,
@@ -197,15 +197,6 @@ def test_a_target_in_the_top_k_has_the_same_bits_in_both_places(way):
     assert scores.token_ids[:, 1].equal(scores.token_ids[:, 0])
     assert scores.logprobs[:, 1].equal(scores.logprobs[:, 0])
     assert scores.ranks.tolist() == [1] * 4
-
-
-class WideningMatmul(TorchFunctionMode):
-    """cuBLAS's float32 product of 16-bit matrices, for a CPU."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.mm and "out_dtype" in kwargs and args[0].is_cpu:
-            return torch.mm(args[0].float(), args[1].float(), out=kwargs["out"])
-        return function(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("widens", [False, True], ids=["float16", "float32 head"])
