@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from admission.cost import tiling
-from admission.cost.reductions import GIVEN_IDS_AT_ONCE, target_row_bytes
+from admission.cost.reductions import target_row_bytes
 from admission.cost.tiling import BLOCK, HeadShape, Tile
 from admission.scoring.compiler import compiled_kernel
 from admission.scoring.head import Head, ModelHead
-from admission.scoring.query import COLDEST, HOTTEST, LOG2_E, LOWEST, Findings, Query
+from admission.scoring.query import LOWEST, Findings, Query
 from admission.scoring.selection import select_top, write_top
 from admission.scoring.shortlist import BlockShortlist, WideShortlist, room_for_blocks
 from admission.scoring.torch_kernel import Kernel, eager_kernel
+from admission.scoring.torch_parts import find_targets, finish_rows, locate, pick
 
 
 class TorchReduction:
@@ -71,19 +72,9 @@ class TorchScan:
         self._shortlist: BlockShortlist | WideShortlist | None = None
 
     def target_logits(self, head: Head, hidden: Tensor) -> Tensor:
-        query = self._query
-        logits = torch.zeros_like(query.targets, dtype=head.dtype)
         tile_bytes = self._tile.size * self._shape.itemsize
         step = max(1, tile_bytes // target_row_bytes(self._shape))
-        for rows in query.chunks(step) if head.token_ids else ():
-            columns, inside = locate(query.targets[rows], head.token_ids)
-            products = head.weight.index_select(0, columns).float()
-            sums = products.mul_(query.hidden_rows(hidden, rows)).sum(dim=1)
-            if head.bias is not None:
-                sums += head.bias[columns]
-            # Rounded as the matmul's are, or the target would win or lose every tie.
-            logits[rows] = sums.where(inside, 0)
-        return logits
+        return find_targets(head, hidden, self._query, step)
 
     def hidden_rows(self, hidden: Tensor, rows: slice) -> Tensor:
         count = rows.stop - rows.start
@@ -104,7 +95,7 @@ class TorchScan:
             yield columns.start, self._pool.as_strided(shape, strides, self._room)
 
     def add(self, tile: Tensor, rows: slice, start: int) -> None:
-        findings = self._findings
+        query, findings = self._query, self._findings
         tile = tile[: rows.stop - rows.start]
         token_ids = self._token_ids[start : start + tile.shape[1]]
         if start == 0:
@@ -112,13 +103,13 @@ class TorchScan:
         if not self.sees_whole_rows:
             # The target's logit came from a dot product of its own, which may round
             # differently. It must count itself, and have the same bits in the top k.
-            column, inside = locate(self._query.targets[rows], token_ids)
+            column, inside = locate(query.targets[rows], token_ids)
             # Not scatter_, which on a CPU copies a 16-bit tile to float32 and back.
             own = self._row, column
             tile[own] = self._target.to(tile.dtype).where(inside, tile[own])
         maxima = self._reduce(tile, rows)
-        if findings.given_logits is not None:
-            self._pick_given(tile, rows, token_ids)
+        if findings.given_logits is not None and query.given_ids is not None:
+            pick(tile, token_ids, query.given_ids[rows], findings.given_logits[rows])
         if self._shortlist:
             self._shortlist.add(tile, token_ids.start, maxima)
         if token_ids.stop == self._token_ids.stop:
@@ -144,27 +135,7 @@ class TorchScan:
         self._pool = None
 
     def finish(self) -> None:
-        query, findings = self._query, self._findings
-        peak, total, moment = findings.sums[:, :, None].unbind(dim=1)
-        log_total, vocab_size = total.log(), self._shape.vocab_size
-
-        def to_scores(logits: Tensor) -> Tensor:
-            if not query.raw_logits:
-                logits.sub_(peak)
-            if query.temperatures is not None:
-                logits.div_(query.temperatures.clamp(COLDEST, HOTTEST)[:, None])
-            return logits if query.raw_logits else logits.sub_(log_total)
-
-        is_unknown = query.targets.clamp(0, vocab_size - 1) != query.targets
-        to_scores(findings.logits)[:, 0].masked_fill_(is_unknown, -torch.inf)
-        findings.ranks.masked_fill_(is_unknown, vocab_size + 1)
-        findings.token_ids[:, 0] = query.targets
-        if findings.given_logits is not None and query.given_ids is not None:
-            scores = to_scores(findings.given_logits)
-            for ids, part in _in_parts(query.given_ids, scores):
-                part.masked_fill_((ids < 0) | (ids >= vocab_size), -torch.inf)
-        if findings.entropy is not None:
-            findings.entropy[:, None] = log_total - moment / (total * LOG2_E)
+        finish_rows(self._findings, self._query, self._shape.vocab_size)
 
     def _begin(self, tile: Tensor, rows: slice) -> None:
         """Start the running figures of a chunk, given its first tile."""
@@ -203,27 +174,3 @@ class TorchScan:
             blocks, self._target, self._rates[rows], self._sums, self._ranks
         )
         return maxima
-
-    def _pick_given(self, tile: Tensor, rows: slice, token_ids: range) -> None:
-        given_ids, given_logits = self._query.given_ids, self._findings.given_logits
-        assert given_ids is not None and given_logits is not None
-        for ids, logits in _in_parts(given_ids[rows], given_logits[rows]):
-            columns, inside = locate(ids, token_ids)
-            logits.copy_(tile.gather(1, columns).where(inside, logits))
-
-
-def locate(ids: Tensor, among: range) -> tuple[Tensor, Tensor]:
-    """Each id's column in `among`, and whether it is there at all.
-
-    An id that is elsewhere gets a valid column too: picking out the others would
-    make the host wait for the device.
-    """
-    places = ids - among.start
-    columns = places.clamp(0, len(among) - 1)
-    return columns, columns == places
-
-
-def _in_parts(ids: Tensor, logits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """A few columns of both at a time, so that temporaries do not grow with them."""
-    step = max(1, GIVEN_IDS_AT_ONCE // len(ids))
-    return zip(ids.split(step, dim=1), logits.split(step, dim=1), strict=True)

@@ -5,6 +5,9 @@ for each integer that is 1 or a multiple of 16. That would happen while serving,
 it is switched off for all but the tile, whose alignment is always the same.
 """
 
+# Triton would read annotations as the types to compile for.
+# mypy: allow-untyped-defs
+
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,62 +15,25 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from admission.cost import tiling
-from admission.scoring import query
-
-LOG2_E = tl.constexpr(query.LOG2_E)
-LOWEST = tl.constexpr(query.LOWEST)
-LEAST_EXPONENT = tl.constexpr(query.LEAST_EXPONENT)
-COLDEST = tl.constexpr(query.COLDEST)
-HOTTEST = tl.constexpr(query.HOTTEST)
-SEGMENT = tl.constexpr(tiling.SEGMENT)
-MAX_SLOTS = tl.constexpr(tiling.KERNEL_TOP_K)
-# A lane is a strand of a row's columns that has its own maximum and sums.
-LANES = tl.constexpr(128)
-RUN = tl.constexpr(8)  # neighbouring logits that one load brings
+from admission.scoring.triton_parts import (
+    LANES,
+    LOG2_E,
+    LOWEST,
+    MAX_SLOTS,
+    RUN,
+    SEGMENT,
+    added,
+    capped,
+    lowered_moment,
+    sort_in_place,
+    temperature_of,
+)
 
 
 def _kernel(function: Callable[..., None]) -> Any:
     parameters = inspect.signature(function).parameters
     loose = [name for name in parameters if name.islower() and "tile" not in name]
     return triton.jit(function, do_not_specialize=loose)
-
-
-@triton.jit
-def _capped(x, cap, scale, dtype: tl.constexpr, CAPS: tl.constexpr):
-    """vLLM's soft cap and scale, rounded at each step as its in-place ones are."""
-    x = x.to(tl.float32)
-    if CAPS:
-        if cap > 0:
-            x = (x / cap).to(dtype).to(tl.float32)
-            x = (2 * tl.sigmoid(2 * x) - 1).to(dtype).to(tl.float32)  # tanh
-            x = (x * cap).to(dtype).to(tl.float32)
-        x = (x * scale).to(dtype).to(tl.float32)
-    return x
-
-
-@triton.jit
-def _temperature(temperatures, has_temperatures, row):
-    temperature = tl.load(temperatures + row, has_temperatures != 0, 1.0)
-    return tl.minimum(tl.maximum(temperature, COLDEST), HOTTEST)
-
-
-@triton.jit
-def _lowered_moment(total, moment, shift):
-    """A moment once the peak has risen, which adds `shift` to every exponent."""
-    return (moment + tl.maximum(shift, LEAST_EXPONENT) * total) * tl.exp2(shift)
-
-
-@triton.jit
-def _added(x, maxima, totals, moments, rate, ENTROPY: tl.constexpr):
-    """The lanes' figures once each has taken its row of `x`."""
-    new = tl.maximum(maxima, tl.max(x, 1))
-    shift, exponents = (maxima - new) * rate, (x - new[:, None]) * rate
-    terms = tl.exp2(exponents)
-    if ENTROPY:
-        added = tl.sum(terms * tl.maximum(exponents, LEAST_EXPONENT), 1)
-        moments = _lowered_moment(totals, moments, shift) + added
-    return new, totals * tl.exp2(shift) + tl.sum(terms, 1), moments
 
 
 # fmt: off
@@ -117,7 +83,7 @@ def reduce_tile(
         target = tl.load(found)
         tl.store(logits + own, target.to(dtype), is_here)
     tl.debug_barrier()
-    target = _capped(target, cap, scale, dtype, CAPS)
+    target = capped(target, cap, scale, dtype, CAPS)
     lane = tl.arange(0, LANES)
 
     for first_given in range(0, num_given, LANES):
@@ -125,12 +91,12 @@ def reduce_tile(
         is_given = place < num_given
         where = tl.load(given_ids + row * given_stride + place, is_given, -1) - first_id
         inside = (where >= 0) & (where < width)
-        given = _capped(tl.load(logits + where, inside, 0), cap, scale, dtype, CAPS)
+        given = capped(tl.load(logits + where, inside, 0), cap, scale, dtype, CAPS)
         given = tl.where(inside, given, float("-inf"))
         is_written = is_given & (inside | (is_first != 0))
         tl.store(given_logits + row * num_given + place, given, is_written)
 
-    rate = LOG2_E / _temperature(temperatures, has_temperatures, row)
+    rate = LOG2_E / temperature_of(temperatures, has_temperatures, row)
     goes_on = is_first == 0
     peak = tl.load(sums + row * 3, goes_on, LOWEST)
     total = tl.load(sums + row * 3 + 1, goes_on, 0.0)
@@ -143,7 +109,7 @@ def reduce_tile(
         seeds = tl.where(goes_on, 0, tl.minimum(top_k, width))
         best = tl.load(found + 1 + slot, (slot < top_k) & goes_on, float("-inf"))
         ids = tl.load(found_ids + 1 + slot, (slot < top_k) & goes_on, -1)
-        seed = _capped(tl.load(logits + slot, slot < seeds, 0), cap, scale, dtype, CAPS)
+        seed = capped(tl.load(logits + slot, slot < seeds, 0), cap, scale, dtype, CAPS)
         best = tl.where(slot < seeds, seed, tl.where(slot < top_k, best, float("inf")))
         ids = tl.where(slot < seeds, first_id + slot, ids)
         worst = tl.min(best)
@@ -160,23 +126,23 @@ def reduce_tile(
         for start in range(segment, end, LANES * RUN):
             columns = start + lane[:, None] * RUN + tl.arange(0, RUN)[None, :]
             x = tl.load(logits + columns, columns < in_runs, float("-inf"))
-            x = _capped(x, cap, scale, dtype, CAPS)
+            x = capped(x, cap, scale, dtype, CAPS)
             if CAPS:
                 x = tl.where(columns < in_runs, x, float("-inf"))
             counts += tl.sum((x >= target).to(tl.int32), 1)
-            maxima, totals, moments = _added(x, maxima, totals, moments, rate, ENTROPY)
+            maxima, totals, moments = added(x, maxima, totals, moments, rate, ENTROPY)
         for straggler in range(in_runs, end):
-            one = _capped(tl.load(logits + straggler), cap, scale, dtype, CAPS)
+            one = capped(tl.load(logits + straggler), cap, scale, dtype, CAPS)
             own_lane = lane == straggler // RUN % LANES
             counts += tl.where(own_lane, (one >= target).to(tl.int32), 0)
             y = tl.where(own_lane, one, float("-inf"))[:, None]
-            maxima, totals, moments = _added(y, maxima, totals, moments, rate, ENTROPY)
+            maxima, totals, moments = added(y, maxima, totals, moments, rate, ENTROPY)
         largest = tl.max(maxima)
         new_peak = tl.maximum(peak, largest)
         drop, drops = (peak - new_peak) * rate, (maxima - new_peak) * rate
         if ENTROPY:
-            moment = _lowered_moment(total, moment, drop)
-            moment += tl.sum(_lowered_moment(totals, moments, drops))
+            moment = lowered_moment(total, moment, drop)
+            moment += tl.sum(lowered_moment(totals, moments, drops))
         total = total * tl.exp2(drop) + tl.sum(totals * tl.exp2(drops))
         peak = new_peak
 
@@ -191,7 +157,7 @@ def reduce_tile(
                 chosen = tl.min(tl.where(maxima == largest, lane, LANES))
                 at = segment + (member // RUN * LANES + chosen) * RUN + member % RUN
                 values = tl.load(logits + at, at < width, 0)
-                values = _capped(values, cap, scale, dtype, CAPS)
+                values = capped(values, cap, scale, dtype, CAPS)
                 values = tl.where((at >= seeds) & (at < width), values, float("-inf"))
                 if segment < seeds:  # the lane's maximum may be in a slot already
                     largest = tl.max(values)
@@ -218,24 +184,6 @@ def reduce_tile(
         tl.store(found_ids + 1 + slot, ids, slot < top_k)
 
 
-@triton.jit
-def _sort(values, ids, count):
-    """Put up to MAX_SLOTS values in descending order, NaN first as in torch."""
-    slot = tl.arange(0, MAX_SLOTS)
-    own = tl.load(values + slot, slot < count)
-    own_ids = tl.load(ids + slot, slot < count)
-    keys = tl.where(own == own, own, float("inf"))
-    places = tl.zeros((MAX_SLOTS,), tl.int32)
-    for other in range(count):
-        key = tl.load(values + other)
-        key = tl.where(key == key, key, float("inf"))
-        places += ((key > keys) | ((key == keys) & (other < slot))).to(tl.int32)
-    tl.debug_barrier()
-    tl.store(values + places, own, slot < count)
-    tl.store(ids + places, own_ids, slot < count)
-    tl.debug_barrier()
-
-
 @_kernel
 def finish_rows(
     targets, temperatures, has_temperatures, given_ids, given_stride, num_given,
@@ -246,8 +194,8 @@ def finish_rows(
     row = tl.program_id(0).to(tl.int64)
     found, found_ids = found_logits + row * (1 + top_k), token_ids + row * (1 + top_k)
     if must_sort:
-        _sort(found + 1, found_ids + 1, top_k)
-    temperature = _temperature(temperatures, has_temperatures, row)
+        sort_in_place(found + 1, found_ids + 1, top_k)
+    temperature = temperature_of(temperatures, has_temperatures, row)
     total, moment = tl.load(sums + row * 3 + 1), tl.load(sums + row * 3 + 2)
     tl.store(entropy + row, tl.log(total) - moment / (total * LOG2_E), has_entropy != 0)
     peak = tl.load(sums + row * 3, raw_logits == 0, 0.0)

@@ -137,8 +137,10 @@ class TritonScan:
                 self._tile.size, dtype=self._dtype
             )
         size = len(self._token_ids)
-        for start in range(0, size, self._tile.columns):
-            width = min(self._tile.columns, size - start)
+        # A short last chunk has room for wider tiles.
+        columns = self._tile.columns * (self._tile.rows // num_rows)
+        for start in range(0, size, columns):
+            width = min(columns, size - start)
             strides = round_up(width, GPU_ALIGNMENT), 1
             yield start, self._buffer.as_strided((num_rows, width), strides)
 

@@ -25,11 +25,19 @@ def test_no_request_reaches_a_variant_that_start_up_did_not_compile():
         assert in_serving == []
 
 
-@pytest.mark.parametrize(
-    "capability", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 100))]
-)
-def test_each_variant_compiles_and_reads_its_tile_16_bytes_at_a_time(capability):
-    kernels = on_absent_gpu("compile_all", str(capability), "bfloat16")
+def test_start_up_compiles_14_kernels_that_read_a_tile_16_bytes_at_a_time():
+    kernels = on_absent_gpu("compile_all", "90", "bfloat16")
     counts = Counter(name for name, _ in kernels)
     assert counts == {"find_targets": 1, "reduce_tile": 12, "finish_rows": 1}
     assert all(bits >= 128 for name, bits in kernels if name == "reduce_tile")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "90", "100"])
+def test_every_variant_compiles(capability):
+    types = ["bfloat16", "float16", "float32"]
+    heads = [*types, *(f"{name} capped" for name in types)]
+    heads += ["bfloat16 widened", "float16 widened"]
+    kernels = on_absent_gpu("compile_all", capability, *heads)
+    counts = Counter(name for name, _ in kernels)
+    assert counts == {"find_targets": 5, "reduce_tile": 60, "finish_rows": 1}
