@@ -80,9 +80,6 @@ class ScorerSource:
         return None
 
 
-scorer_source = ScorerSource
-
-
 def _model_scorer(
     runner: Any, ranks: Ranks, hidden: torch.Tensor, logits: torch.Tensor | None
 ) -> Scorer:

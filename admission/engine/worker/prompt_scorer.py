@@ -38,7 +38,8 @@ SEAMS = (
     ),
 )
 
-# Warm-up sizes the KV cache. Wider requests are split, so need no room kept for them.
+# vLLM sizes the KV cache by what warm-up leaves free. A request with a wider k can
+# be split over steps, so no room is kept for it.
 WARM_UP_TOP_K = 20
 # A patched head may hold a float32 copy of its logits beside the 16-bit ones.
 PATCHED_HEAD_COPIES = 3
@@ -47,7 +48,7 @@ PATCHED_HEAD_COPIES = 3
 class PromptScorer:
     """Holds no results: each step's rows leave with that step's output.
 
-    A request that is missing from the output could not be given memory.
+    A job that is missing from the output could not be given memory.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class PromptScorer:
         stage = self._stage
         if stage.is_warming_up:
             jobs = self._warm_up_jobs(batch)
-        elif stage.plan is None or stage.is_hopeless:
+        elif stage.plan is None or stage.must_skip:
             return {}
         else:
             jobs = stage.plan.jobs
@@ -93,12 +94,21 @@ class PromptScorer:
         return tensors
 
     def _chunk_rows(self, scorer: Scorer, job: Job) -> int:
-        """The job's chunk, unless the head was patched since the shapes were fixed."""
-        planned, rows, top_k = self._stage.shapes.head, job.rows, job.output.top_k
-        if scorer.shape.tiled == planned.tiled:
+        """The job's chunk, or another if it was planned for a head since patched."""
+        stage, shape = self._stage, scorer.shape
+        if shape.tiled == stage.shapes.head.tiled:
             return job.chunk_rows
-        room = scoring_bytes(planned, rows, job.chunk_rows, top_k)
-        return fastest_chunk(scorer.shape, rows, top_k, room / PATCHED_HEAD_COPIES) or 1
+        rows, top_k = job.rows, job.output.top_k
+        room: float = scoring_bytes(stage.shapes.head, rows, job.chunk_rows, top_k)
+        # Unless the worker had to shrink the plan, the rest of the budget is free too.
+        if (plan := stage.plan) is not None and plan is stage.sent_plan:
+            results = plan.load.result_bytes * stage.shapes.steps_in_flight
+            room = max(room, plan.budget_bytes - results)
+        fitting = fastest_chunk(shape, rows, top_k, room / PATCHED_HEAD_COPIES)
+        chunk_rows = min(max(fitting, 1), job.chunk_rows)
+        needed_bytes = scoring_bytes(shape, rows, chunk_rows, top_k)
+        stage.raise_estimate(PATCHED_HEAD_COPIES * needed_bytes)
+        return chunk_rows
 
     def _score(
         self,
