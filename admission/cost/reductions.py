@@ -112,9 +112,11 @@ def _top_k_row_bytes(head: HeadShape, width: int, top_k: int) -> int:
             return found + 4 * top_k
         # A GPU's torch.topk copies rows that have padding between them.
         return found + width * itemsize * (head.vocab_size != head.padded_vocab_size)
-    # The groups' maxima; their members, twice; then five int64 indices for each.
+    # The search of the groups' maxima; the members, twice; then five int64 indices.
+    groups = width // size
+    searching = groups * itemsize + _top_k_row_bytes(head, groups, top_k) - found
     members = size * (top_k + 1) * itemsize
-    return found + max(width // size * itemsize, 2 * members, members + 33 * top_k)
+    return found + max(searching, 2 * members, members + 33 * top_k)
 
 
 def _sort_bytes(head: HeadShape, top_k: int) -> int:

@@ -104,6 +104,9 @@ def eager_rows(device: str, columns: int) -> int:
 def group_size(device: str, width: int, top_k: int) -> int:
     """How many columns to group, so that two small searches replace a large one."""
     size = math.isqrt(width // top_k)
+    if device == "cpu" and size > 5 and not searches_blocks(top_k):
+        # The groups are then searched in groups too, and three searches are less work.
+        size = round(math.cbrt(width / top_k))
     worthwhile = 3 if device == "cpu" else 8
     return size if size >= worthwhile and top_k > 1 else 1
 

@@ -16,7 +16,7 @@ def top_k_of(values: Tensor, top_k: int, in_order: bool) -> tuple[Tensor, Tensor
     # A group's columns lie far apart, so that its maximum needs no shuffles.
     groups = width // size
     grouped = values[:, : size * groups].unflatten(1, (size, groups))
-    best = grouped.amax(dim=1).topk(top_k, sorted=False).indices
+    best = top_k_of(grouped.amax(dim=1), top_k, in_order=False)[1]
     members = grouped.gather(2, best[:, None].expand(rows, size, top_k)).flatten(1)
     candidates = torch.cat((members, values[:, size * groups :]), dim=1)
     del members
