@@ -8,9 +8,9 @@ prefill; 20, 23, 24 and 37 ms with 112, 240, 496 and 1,024 scored tokens; and
 import itertools
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -141,7 +141,7 @@ def sweep(device: Device, flood: Flood) -> list[Run]:
     return [simulate(device, flood, limit, steps=400) for limit in limits]
 
 
-def best_fixed_rate(runs: list[Run], p99: float) -> float:
+def best_fixed_rate(runs: Sequence[Any], p99: float) -> float:
     """Tokens a second of the best fixed limit that holds `p99`.
 
     It may lie between two limits of the sweep, so the curve is interpolated.

@@ -109,10 +109,10 @@ class Controller:
         """Whether any step of that size fits, whichever requests are in it."""
         return self._new_step().fits(self._worst_load(sample_rows, scoring_rows))
 
-    def open_step(self, running: Iterable[Claim]) -> None:
+    def open_step(self, running: Iterable[Claim], has_turns: bool = False) -> None:
         """Share out the budget ahead of vLLM, which asks in an order of its own."""
         self._step = self._new_step()
-        for claim in self._waiting.line_up(running, self.records):
+        for claim in self._waiting.line_up(running, self.records, has_turns):
             self._step.grant(claim, self.records[claim.req_id])
 
     def grant(self, claim: Claim) -> int | None:

@@ -42,6 +42,8 @@ class Record:
     demand: Demand
     priority: int = 0
     arrival: float = 0.0
+    # Whose turn it takes. Requests that name no caller all count as one.
+    caller: tuple[str, str | None] | None = None
     # Set until its scores have been sent.
     sheet: ScoreSheet | None = None
     # The fewest scoring rows with which the model can take a step.

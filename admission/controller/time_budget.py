@@ -43,8 +43,8 @@ class Allowance:
         self._times = times
         self._work = decodes
         self._seconds = target_seconds / times.margin
-        # The latest request, and the step's work before its grant.
-        self._latest: tuple[str, Work] | None = None
+        # The latest request, its grant, and the step's work before that.
+        self._latest: tuple[str, int, Work] | None = None
 
     def grant(self, req_id: str, chunk: Chunk, min_tokens: int = 1) -> int:
         """The tokens that the chunk may have; 0 if it must wait for a later step.
@@ -53,7 +53,10 @@ class Allowance:
         the smallest chunk that the model can take.
         """
         if self._latest and self._latest[0] == req_id:
-            self._work, self._latest, self.is_spent = self._latest[1], None, False
+            _, granted, work_before = self._latest
+            if chunk.num_tokens == granted:
+                return granted
+            self._work, self._latest, self.is_spent = work_before, None, False
         if self.is_spent or not chunk.num_tokens:
             return 0
         times, before, wanted = self._times, self._work, chunk.num_tokens
@@ -72,7 +75,7 @@ class Allowance:
             self.is_spent = True
             fitting = bisect_left(range(1, wanted), True, key=is_too_much)
             granted = max(assured, fitting if fitting >= min_tokens else 0)
-        self._latest = req_id, before
+        self._latest = req_id, granted, before
         if granted:
             self._work = before.plus(chunk.work(granted))
         return granted

@@ -18,6 +18,10 @@ R = TypeVar("R", bound=Hashable)
 # A priority, then a count of tokens. The lowest goes first.
 Place = tuple[int, float]
 
+# A sibling may go this many tokens before its turn, so that it follows the prompt
+# before it while their shared prefix is still in the KV cache.
+MAX_HEAD_START = 256
+
 
 @dataclass(eq=False)
 class Caller:
@@ -26,6 +30,8 @@ class Caller:
     served: float
     # What `served` was when its last prompt ended, or when it joined.
     served_before: float
+    # Settles ties, and for good: looking at the queue must not change its order.
+    number: int
     # Tokens still to compute, for its prompts that wait and that have left the queue.
     waiting: OrderedDict = field(default_factory=OrderedDict)
     started: dict = field(default_factory=dict)
@@ -57,8 +63,9 @@ class Turns(Generic[R]):
     def __init__(self) -> None:
         self._levels: dict[int, Level] = {}
         self._callers: dict[R, Caller] = {}
+        self._head_starts: dict[R, int] = {}
         self._line: list[tuple[Place, int, Caller]] = []
-        self._tie_breaks = itertools.count()
+        self._numbers = itertools.count()
         self._num_waiting = 0
 
     def __len__(self) -> int:
@@ -72,15 +79,22 @@ class Turns(Generic[R]):
         """Whether the prompt has tokens to come, in the queue or out of it."""
         return prompt in self._callers
 
-    def add(self, prompt: R, name: Hashable, priority: int, num_tokens: int) -> None:
-        """`num_tokens` may be a guess: callers are charged what `serve` reports."""
+    def add(
+        self, prompt: R, name: Hashable, priority: int, num_tokens: int, shared: int = 0
+    ) -> None:
+        """`shared` of the prompt's tokens begin its caller's last prompt too.
+
+        Both counts only decide its place. Callers are charged what `serve` reports.
+        """
         level = self._levels.setdefault(priority, Level())
         if (caller := level.callers.get(name)) is None:
-            caller = Caller(name, priority, level.even_share, level.even_share)
+            share = level.even_share
+            caller = Caller(name, priority, share, share, next(self._numbers))
             level.callers[name] = caller
         self._lift(caller)
         self._callers[prompt] = caller
-        caller.waiting[prompt] = num_tokens
+        caller.waiting[prompt] = num_tokens - shared
+        self._head_starts[prompt] = min(shared, MAX_HEAD_START)
         self._num_waiting += 1
         self._seat(caller)
 
@@ -114,7 +128,7 @@ class Turns(Generic[R]):
         caller.started[prompt] = tokens_left
         level = self._charge(caller, num_tokens)
         if not tokens_left:
-            del caller.started[prompt], self._callers[prompt]
+            del caller.started[prompt], self._callers[prompt], self._head_starts[prompt]
         if num_tokens and not tokens_left:
             # Callers come and go, so the share drifts. This one was next in turn,
             # which puts the true share within the prompt that it has just had.
@@ -188,10 +202,11 @@ class Turns(Generic[R]):
 
     def _seat(self, caller: Caller) -> None:
         if caller.waiting:
-            first_tokens = next(iter(caller.waiting.values()))
-            count = caller.served + caller.started_tokens + first_tokens
-            caller.entry = (caller.priority, count), next(self._tie_breaks), caller
+            first, num_tokens = next(iter(caller.waiting.items()))
+            count = caller.served + caller.started_tokens + num_tokens
+            count -= self._head_starts[first]
+            caller.entry = (caller.priority, count), caller.number, caller
             insort(self._line, caller.entry)
         elif not caller.started:
-            caller.entry = caller.served, next(self._tie_breaks), caller
+            caller.entry = caller.served, caller.number, caller
             insort(self._levels[caller.priority].resting, caller.entry)

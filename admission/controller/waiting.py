@@ -37,13 +37,16 @@ class Waiting:
         return None if deferral is None else now - deferral.since
 
     def line_up(
-        self, running: Iterable[Claim], records: Mapping[str, Record]
+        self, running: Iterable[Claim], records: Mapping[str, Record], has_turns: bool
     ) -> list[Claim]:
         """The running requests and those turned away last step, in serving order.
 
         Within a priority, decodes take turns and prompts follow in order of
         arrival. A request that something else held back last step, such as a
         full KV cache, gets no place: it might keep it empty for ever.
+
+        With turns between callers, vLLM asks for prompts in the right order, so
+        only one that is overdue needs a place.
         """
         # The prompts of one call arrive together. Those that hold KV stay in front.
         claims = {claim.req_id: claim for claim in running}
@@ -65,4 +68,6 @@ class Waiting:
             turn = 0 if claim.is_prefill else -steps_out(claim)
             return 1, records[claim.req_id].priority, claim.is_prefill, turn
 
+        if has_turns:
+            line = [claim for claim in line if not claim.is_prefill or claim in overdue]
         return sorted(line, key=place)

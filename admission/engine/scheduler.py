@@ -18,6 +18,7 @@ from admission.cost.host import engine_host_bytes
 from admission.cost.step import stock_step_bytes
 from admission.engine import messages, startup, translate, versions
 from admission.engine.kv_blocks import KVBlocks
+from admission.engine.sharing import Sharing
 from admission.metrics.reporter import Reporter
 from admission.metrics.tally import Tally
 from admission.reuse.run import Run
@@ -51,6 +52,9 @@ class Scheduler(VllmScheduler):
 
     A scoring request resumes where it parts from a prompt that is already scored.
 
+    If the policy asks for it, prefill is also cut to a target for the gap between
+    decoding requests' tokens, and callers take turns.
+
     Observe mode makes and counts the same decisions, and applies none.
     """
 
@@ -74,6 +78,7 @@ class Scheduler(VllmScheduler):
             self.parallel_config.data_parallel_index,
             envs.VLLM_LOG_STATS_INTERVAL if self.collect_stats else None,
         )
+        self._sharing = Sharing(self, self._enforces)
         self._host_bytes = headroom.free_host_bytes()
         # By the id of their output, which is pickled and so cannot carry them.
         self._steps_in_flight: dict[int, Step] = {}
@@ -81,7 +86,9 @@ class Scheduler(VllmScheduler):
         self._vllm_plan_items = getattr(super(), versions.PLAN_ENCODER_INPUTS)
 
         # The rest holds only while a step is being scheduled.
-        self._is_plain, self._is_capped = True, False
+        self._is_plain, self._is_short_of_memory = True, False
+        # Whether a chunk may be cut, for memory, for time or for another's turn.
+        self._is_capped = False
         self._passed_over = 0
         # Scoring requests' chunks, as (request, start, end), before their allocation.
         self._chunks: list[tuple[Request, int, int]] = []
@@ -89,10 +96,9 @@ class Scheduler(VllmScheduler):
     # Requests come and go.
 
     def add_request(self, request: Request) -> None:
-        is_new = request.request_id not in self.requests
-        super().add_request(request)
-        if is_new:
+        if request.request_id not in self.requests:
             self._track(request)
+        super().add_request(request)
 
     def _update_request_as_session(self, session: Request, update: Any) -> bool:
         if updated := super()._update_request_as_session(session, update):
@@ -108,6 +114,7 @@ class Scheduler(VllmScheduler):
                 sheet.start_over()
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self._sharing.forget(request)
         self._untrack(request)
         held = self._kv.unhashed_blocks(request) if self._joins_rows else ()
         result = super()._free_request(request, *args, **kwargs)
@@ -139,18 +146,24 @@ class Scheduler(VllmScheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         num_reqs = min(len(self.requests), self.max_num_running_reqs)
         sample_rows = num_reqs * (1 + self.num_spec_tokens)
-        if self.controller.is_plain(sample_rows):
+        is_plain, sharing = self.controller.is_plain(sample_rows), self._sharing
+        if is_plain and not sharing.is_on:
             return super().schedule(*args, **kwargs)
 
-        self._is_plain, self._passed_over = False, 0
+        self._is_plain, self._passed_over = is_plain, 0
         most_tokens = self.max_num_scheduled_tokens
-        self._is_capped = not self.controller.has_room(sample_rows, most_tokens)
-        if self._is_capped:
-            self.controller.open_step(translate.running_claims(self, self._records))
+        self._is_short_of_memory = not (
+            is_plain or self.controller.has_room(sample_rows, most_tokens)
+        )
+        self._is_capped = sharing.open_step() or self._is_short_of_memory
+        if self._is_short_of_memory:
+            claims = translate.running_claims(self, self._records)
+            self.controller.open_step(claims, sharing.has_turns)
         max_num_active_reqs: int = self.max_num_active_reqs
         try:
             output = super().schedule(*args, **kwargs)  # calls the hooks below
-            if output.num_scheduled_tokens:
+            sharing.close_step(output)
+            if output.num_scheduled_tokens and not is_plain:
                 self._plan_step(output)
         finally:
             self.max_num_active_reqs: int = max_num_active_reqs
@@ -212,12 +225,14 @@ class Scheduler(VllmScheduler):
     def _clip_prefill_chunk_end(
         self, request: Request, position: int, num_tokens: int
     ) -> int:
-        if self._is_plain:
-            return self._vllm_clip(request, position, num_tokens)
         if self._is_capped:
-            num_tokens = self._cap(request, position, num_tokens)
-        num_tokens = self._vllm_clip(request, position, num_tokens)
-        if num_tokens and self._sheet(request):
+            capped = self._cap(request, position, num_tokens)
+            num_tokens = self._vllm_clip(request, position, capped)
+            if not self._sharing.settle(request, position, num_tokens):
+                self._end_scan()
+        else:
+            num_tokens = self._vllm_clip(request, position, num_tokens)
+        if not self._is_plain and num_tokens and self._sheet(request):
             self._chunks.append((request, position, position + num_tokens))
         return num_tokens
 
@@ -226,8 +241,17 @@ class Scheduler(VllmScheduler):
         _reserve_prefill_lookahead = _clip_prefill_chunk_end
 
     def _cap(self, request: Request, position: int, num_tokens: int) -> int:
-        """How many of these tokens the controller lets the request have."""
-        if num_tokens <= 0:
+        """How many of these tokens there is time, memory and a turn for."""
+        num_tokens = self._sharing.cap_to_time(request, position, num_tokens)
+        num_tokens = self._cap_to_memory(request, position, num_tokens)
+        kept = self._sharing.cap_to_turn(request, position, num_tokens)
+        if kept < num_tokens and self._is_short_of_memory:  # hand the rows back
+            sheet = self._sheet(request)
+            self.controller.grant(translate.claim_of(request, sheet, position, kept))
+        return kept
+
+    def _cap_to_memory(self, request: Request, position: int, num_tokens: int) -> int:
+        if num_tokens <= 0 or not self._is_short_of_memory:
             return num_tokens
         claim = translate.claim_of(request, self._sheet(request), position, num_tokens)
         rows = self.controller.grant(claim)
@@ -237,12 +261,18 @@ class Scheduler(VllmScheduler):
             return claim.first_row + rows - position
         if request.status != RequestStatus.RUNNING:
             self._pass_over()
+            if self._sharing.has_turns:  # it is first in turn, so nobody passes it
+                self._end_scan()
         return 0
 
     def _pass_over(self) -> None:
         self._passed_over += 1
         if self._passed_over >= MAX_PASSED_OVER:
-            self.max_num_active_reqs = 0  # ends vLLM's scan of the queue
+            self._end_scan()
+
+    def _end_scan(self) -> None:
+        """vLLM takes no more requests from the queue in this step."""
+        self.max_num_active_reqs = 0
 
     def _lend_allocated_chunks(self) -> None:
         """Let a request borrow from those that are ahead of it in this very step."""
@@ -296,7 +326,7 @@ class Scheduler(VllmScheduler):
             jobs = tuple(translate.with_inputs(job, runs) for job in plan.jobs)
             plan = replace(plan, jobs=jobs)
         else:
-            plan = self.controller.observe(claims, self._is_capped)
+            plan = self.controller.observe(claims, self._is_short_of_memory)
             tokens = output.total_num_scheduled_tokens
             stock_bytes = stock_step_bytes(self.controller.shapes, plan.load, tokens)
             self.controller.warn_if_at_risk(stock_bytes)
@@ -312,6 +342,7 @@ class Scheduler(VllmScheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
         output = model_runner_output
+        self._sharing.finish_step(scheduler_output)
         step = self._steps_in_flight.pop(id(scheduler_output), None)
         report = messages.take_report(output)
         if report:
@@ -443,6 +474,7 @@ class Scheduler(VllmScheduler):
             self.controller.policy = source.policy
         self.lender.resize(self.controller.policy.cache.size)
         self.tally.set("cache_bytes", self.lender.tree.used_bytes)
+        self._sharing.tick()
         self.controller.set_gauges()
 
     def note_headroom(self, headroom_bytes: int) -> None:

@@ -12,6 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 
 from admission.controller.budget import Budget
 from admission.controller.controller import Controller
+from admission.controller.least import sampled_row_bytes
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Shapes
@@ -86,6 +87,7 @@ def build_controller(scheduler: Any, settings: Settings) -> Controller:
         )
     else:
         shapes, budget = shapes_from_config(scheduler.vllm_config), Budget()
+    settings.policy_source.require_budget(sampled_row_bytes(shapes))
     policy = settings.policy_source.policy
     controller = Controller(shapes, policy, budget, scheduler.tally, clock)
     if profile:

@@ -30,12 +30,14 @@ def record_for(request: Request, scheduler: Any, lender: Lender) -> Record:
     if (params := request.sampling_params) is None:
         return record
     tags, vocab_size = take_tags(params), scheduler.controller.shapes.head.vocab_size
+    record.caller = ("user", tags.user) if tags.user else ("call", tags.call)
     prompt = _prompt(request, tags, scheduler)
     record.demand = _shared_demand(
         _sampling(params, vocab_size), prompt and prompt.output
     )
     if prompt:
-        record.min_rows = _min_step_rows(scheduler, request, prompt)
+        rows = prompt.end_row - prompt.first_row
+        record.min_rows = min(min_step_tokens(scheduler, request), rows)
         record.sheet = ScoreSheet(
             prompt,
             request.num_prompt_tokens,
@@ -200,11 +202,11 @@ def _changes_logits(params: SamplingParams) -> bool:
     )
 
 
-def _min_step_rows(scheduler: Any, request: Request, prompt: Prompt) -> int:
+def min_step_tokens(scheduler: Any, request: Request) -> int:
     """The lowest cap that still leaves a chunk after vLLM has rounded it down."""
-    config, rows = scheduler.scheduler_config, prompt.end_row - prompt.first_row
+    config = scheduler.scheduler_config
     if not config.enable_chunked_prefill:
-        return rows
+        return request.num_tokens
     # vLLM may not end a chunk off its alignment, or just short of the prompt's end.
     alignment = versions.chunk_alignment(scheduler)
     least = 2 * alignment if alignment > 1 else 0
@@ -214,4 +216,4 @@ def _min_step_rows(scheduler: Any, request: Request, prompt: Prompt) -> int:
     if config.disable_chunked_mm_input:
         lengths = (item.mm_position.length for item in request.mm_features)
         least += max(lengths, default=0)
-    return min(least, rows)
+    return least

@@ -77,6 +77,15 @@ def test_a_late_caller_has_no_credit_for_being_away():
     assert Counter(serve_next(turns)[0] for _ in range(20)) == {"early": 10, "late": 10}
 
 
+def test_a_prompt_that_is_put_back_keeps_its_place_among_equals():
+    turns = Turns()
+    add(turns, "a", 100)
+    add(turns, "b", 100)
+    turns.take(first := turns.peek())
+    turns.put_back(first)
+    assert turns.peek() == first
+
+
 def test_priority_comes_before_turns():
     turns = Turns()
     add(turns, "low", 10, priority=1)

@@ -1,0 +1,160 @@
+"""`queue.order: fair`: vLLM's waiting queue, in the order of callers' turns."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.request_queue import (
+    RequestQueue,
+    SchedulingPolicy,
+    TalliedRequestQueue,
+    create_request_queue,
+)
+from vllm.v1.request import Request, RequestStatus
+
+from admission.controller.turns import Place, Turns
+
+# Room that is left for a prompt may go unused, as when the KV cache is full. Then
+# none is left for some steps: twice as many each time, up to this many.
+MAX_PAUSE_STEPS = 16
+_FIRST = (-math.inf, 0.0)
+
+
+class FairQueue(RequestQueue):
+    """Takes the place of the scheduler's waiting queue, until `uninstall`.
+
+    vLLM serves running requests before it looks at the queue, so order alone would
+    leave a short prompt behind a long one that has begun. A running prompt
+    therefore leaves room in the step for those in the queue whose turn is earlier.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._turns: Turns[Request] = Turns()
+        self._pause_steps = self._paused_until = 0
+        # Of the step that is being scheduled: running prompts' places, the prompts
+        # in the queue that pass some of them, and what those that gave way kept.
+        self._places: dict[Request, Place] = {}
+        self._passing: dict[Request, tuple[Place, int]] = {}
+        self._kept: dict[Request, int] = {}
+        _replace_waiting_queue(scheduler, self)
+
+    def uninstall(self) -> None:
+        stock = create_request_queue(self._scheduler.policy)
+        _replace_waiting_queue(self._scheduler, stock)
+
+    # vLLM's interface.
+
+    def add_request(self, request: Request) -> None:
+        self._turns.forget(request)
+        caller = self._caller(request)
+        before = self._turns.last_prompt(*caller)
+        shared_blocks = _shared_blocks(request, before) if before else 0
+        shared_tokens = shared_blocks * self._scheduler.hash_block_size
+        self._turns.add(request, *caller, request.num_tokens, shared_tokens)
+
+    def peek_request(self) -> Request:
+        return self._turns.peek()
+
+    def pop_request(self) -> Request:
+        self._turns.take(request := self._turns.peek())
+        return request
+
+    def prepend_request(self, request: Request) -> None:
+        if request not in self._turns:  # preempted in decoding: it has had its wait
+            self._turns.add(request, *self._caller(request), num_tokens=0)
+        self._turns.take(request)
+        self._turns.put_back(request)
+
+    def prepend_requests(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self.prepend_request(request)
+
+    def remove_request(self, request: Request) -> None:
+        self._turns.take(request)
+
+    def remove_requests(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self._turns.take(request)
+
+    def __bool__(self) -> bool:
+        return bool(self._turns)
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._turns)
+
+    # A step is `open_step`, a `cap` for each chunk, then `close_step`.
+
+    def open_step(self) -> bool:
+        """Put the running requests in order. True if one may have to give way."""
+        running, turns = self._scheduler.running, self._turns
+        self._places = turns.places([r for r in running if r in turns])
+        self._passing, self._kept = {}, {}
+        if self._places:
+            running.sort(key=lambda request: self._places.get(request, _FIRST))
+            if self._scheduler.current_step >= self._paused_until:
+                self._passing = turns.ahead_of(
+                    max(self._places.values()),
+                    most_prompts=self._scheduler.max_num_active_reqs - len(running),
+                    most_tokens=self._scheduler.max_num_scheduled_tokens,
+                )
+        return bool(self._passing)
+
+    def cap(self, request: Request, position: int, num_tokens: int) -> int:
+        """Of all the tokens that the step has room for, those that a request keeps."""
+        if self.is_out_of_turn(request):
+            return 0
+        if request not in self._kept and position + num_tokens < request.num_tokens:
+            own_place = self._places.get(request, _FIRST)
+            passing = [n for place, n in self._passing.values() if place < own_place]
+            if passing:
+                self._kept[request] = max(num_tokens - sum(passing), 0)
+        return min(num_tokens, self._kept.get(request, num_tokens))
+
+    def is_out_of_turn(self, request: Request) -> bool:
+        """Whether a waiting request would take room that was left for another."""
+        is_waiting = request.status != RequestStatus.RUNNING
+        return is_waiting and bool(self._kept) and request not in self._passing
+
+    def close_step(self, output: SchedulerOutput) -> None:
+        scheduler, scheduled = self._scheduler, output.num_scheduled_tokens
+        for req_id, num_tokens in scheduled.items():
+            if (request := scheduler.requests[req_id]) in self._turns:
+                tokens_left = max(request.num_tokens - request.num_computed_tokens, 0)
+                self._turns.serve(request, num_tokens, tokens_left)
+        if any(request.request_id in scheduled for request in self._passing):
+            self._pause_steps = 0
+        elif self._kept:
+            self._pause_steps = min(2 * self._pause_steps or 1, MAX_PAUSE_STEPS)
+            self._paused_until = scheduler.current_step + self._pause_steps
+        self._places, self._passing, self._kept = {}, {}, {}
+
+    def forget(self, request: Request) -> None:
+        self._turns.forget(request)
+        self._turns.charge(*self._caller(request), request.num_output_tokens)
+
+    def _caller(self, request: Request) -> tuple[Hashable, int]:
+        record = self._scheduler.controller.records[request.request_id]
+        has_priorities = self._scheduler.policy == SchedulingPolicy.PRIORITY
+        return record.caller, request.priority if has_priorities else 0
+
+
+def _shared_blocks(request: Request, other: Request) -> int:
+    # Each hash covers the blocks before it, so once they differ they stay different.
+    ours, theirs = request.block_hashes, other.block_hashes
+    blocks = range(min(len(ours), len(theirs)))
+    return bisect_left(blocks, True, key=lambda index: ours[index] != theirs[index])
+
+
+def _replace_waiting_queue(scheduler: Any, queue: RequestQueue) -> None:
+    for request in sorted(scheduler.waiting, key=lambda request: request.arrival_time):
+        queue.add_request(request)
+    if isinstance(scheduler.waiting, TalliedRequestQueue):  # it counts for the stats
+        scheduler.waiting._queue = queue
+    else:
+        scheduler.waiting = queue
