@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import benchmarks.pairs  # noqa: F401  # isort: skip
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from benchmarks.harness import Report, Row, argument_parser, interleave
 from tests.support import plain, random_tokens, scoring
 from tests.support.bare import BareEngine

@@ -6,6 +6,7 @@ import logging
 from vllm import envs
 from vllm.config import VllmConfig
 
+from admission.engine import patches
 from admission.engine.settings import Settings, attach_settings
 from admission.policy.source import PolicySource
 
@@ -42,5 +43,6 @@ def turn_on(
 def _install_front_end() -> None:
     from admission.engine import frontend, stats
 
+    patches.check()
     stats.install()
     frontend.install()

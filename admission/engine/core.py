@@ -9,8 +9,8 @@ from vllm.v1.engine.core import EngineCoreProc
 from admission.engine import stats
 from admission.engine.frontend import parameters
 from admission.engine.heartbeat import Heartbeat
+from admission.engine.patches import wrap
 from admission.engine.seal import HARMLESS_CALLS
-from admission.engine.seams import wrap
 from admission.engine.settings import Settings
 
 _check_parameters_in_cores = functools.cache(parameters.install_core)

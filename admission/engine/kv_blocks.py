@@ -11,6 +11,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.request import Request, RequestStatus
 
 from admission.engine import versions
+from admission.engine.patches import wrap
 from admission.reuse.blocks import UNKNOWN_STEP, BlockLedger
 from admission.reuse.run import Run
 from admission.reuse.sheet import ScoreSheet
@@ -28,8 +29,7 @@ class KVBlocks:
         )
         # Partly filled blocks that this step's requests may copy.
         self._copied: list[Any] = []
-        allocate = self._pool.get_new_blocks
-        self._pool.get_new_blocks = partial(note_allocation, self.ledger, allocate)
+        wrap(self._pool, "get_new_blocks")(partial(note_allocation, self.ledger))
 
     def longest_hit(
         self,

@@ -12,7 +12,7 @@ from typing import Any
 from vllm.engine.arg_utils import EngineArgs
 
 from admission.engine import versions
-from admission.engine.seams import wrap
+from admission.engine.patches import check, wrap
 from admission.engine.settings import policy_path, settings_of
 
 FLAG = "admission.Scheduler"
@@ -63,6 +63,7 @@ def _extend_core(initialize: Callable[..., Any], core: Any, vllm_config: Any) ->
     if settings := settings_of(vllm_config):
         from admission.engine.core import extend
 
+        check()
         extend(core, settings)
     return kv_cache_config
 
@@ -73,6 +74,7 @@ def _extend_worker(init_device: Callable[..., None], wrapper: Any) -> None:
         # Not sooner: a platform may need to be first to import vLLM's model runner.
         from admission.engine.worker import extend
 
+        check()
         extend(wrapper.worker, settings.policy_source.policy)
 
 

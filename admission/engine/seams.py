@@ -1,29 +1,12 @@
 """Wrapping vLLM's functions, and checking that the ones we rely on are there."""
 
-import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import vllm
 
-
-def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` with the decorated function.
-
-    It is called with the original first, then the original's arguments.
-    """
-    original = getattr(owner, name)
-
-    def install(wrapper: Callable[..., Any]) -> None:
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        setattr(owner, name, wrapped)
-
-    return install
+from admission.engine.patches import wrap as wrap
 
 
 def missing(seams: Iterable[str]) -> list[str]:

@@ -17,7 +17,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.serial_utils import UtilityResult
 
 from admission.engine.exporter import live_metrics, metrics_of
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from admission.engine.settings import settings_of
 from admission.metrics.tally import Tally, Update
 

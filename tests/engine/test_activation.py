@@ -58,7 +58,7 @@ print(*sorted(name for name in sys.modules if name.startswith("admission.engine.
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
     )
     loaded = result.stdout.splitlines()[-1].replace("admission.engine.", "")
-    assert loaded == "plugin seams settings versions"
+    assert loaded == "attributes patches plugin settings versions"
 
 
 def test_a_release_that_was_not_tested_is_refused(models, monkeypatch):
