@@ -28,7 +28,6 @@ from tests.support import (
     reference_logprobs,
     scoring,
     server,
-    submit,
 )
 
 ROOT = Path(__file__).parents[2]
@@ -120,11 +119,11 @@ class TestOffline:
     def test_each_option_alone_and_all_together(self, llm, models):
         assert_each_option_is_right(llm, models("llama"))
 
-    def test_beside_other_requests_with_other_settings(self, llm, models):
-        submit(llm, "1000000", PROMPTS[0], scoring(3))
-        submit(llm, "1000001", SHARED, plain(20))
-        scores = admission.prompt_scores(llm, PROMPTS, **OPTIONS)
-        assert_right(scores, models("llama"), PROMPTS, **OPTIONS)
+    def test_the_outputs_of_enqueued_requests_are_not_lost(self, llm):
+        llm.enqueue([SHARED], plain(2))
+        with pytest.raises(RuntimeError, match="wait_for_completion"):
+            admission.prompt_scores(llm, PROMPTS)
+        assert len(llm.wait_for_completion()) == 1
 
     def test_rollouts_share_their_prompt_whatever_they_ask_for(self, llm):
         prompt = random_tokens(193, seed=9)
@@ -200,10 +199,16 @@ def served_scores(running, prompts, **options):
 
 
 def assert_settings_stay_apart(running, model):
-    """The same prompts at once, and then again, each call with its own settings."""
+    """The same prompts with different settings, twice, beside other traffic."""
     cases = [OPTIONS, *EACH_ALONE] * 2
-    with ThreadPoolExecutor(len(EACH_ALONE) + 1) as pool:
+    other = {"prompt": PROMPTS[:3], "max_tokens": 30, "ignore_eos": True}
+    with ThreadPoolExecutor(len(EACH_ALONE) + 3) as pool:
+        others = [
+            pool.submit(running.post, "/v1/completions", prompt_logprobs=k, **other)
+            for k in (None, 2)
+        ]
         answers = pool.map(lambda case: served_scores(running, PROMPTS, **case), cases)
+    assert all(reply.result().is_success for reply in others)
     for scores, case in zip(answers, cases, strict=True):
         assert_right(scores, model, PROMPTS, **case)
     eventually(lambda: running.metric("admission_scored_rows_total") > 0)

@@ -132,6 +132,24 @@ def test_a_disconnect_frees_what_running_and_deferred_requests_held(running):
 
 
 @pytest.mark.slow
+def test_a_client_that_stops_reading_is_disconnected_for_one_that_waits(running):
+    set_server_policy(running, "memory: {host_budget: 200MiB}")
+    body = {"prompt": [20, 21, 22, 23], "prompt_logprobs": -1, "max_tokens": 1}
+    eventually(lambda: "200 MiB" in running.post(ROUTE, **body, n=99).text)
+    with httpx.stream("POST", running.url + ROUTE, json=body, timeout=60) as stalled:
+        held_bytes = running.metric("admission_host_bytes")
+        assert running.post(ROUTE, prompt=[5, 6], prompt_logprobs=1).is_success
+        assert "disconnecting" not in running.log
+        # Fits the budget, but not beside the first.
+        prompts = [body["prompt"]] * int(200 * MIB // held_bytes)
+        assert running.post(ROUTE, **body | {"prompt": prompts}).is_success
+        assert "disconnecting a client" in running.log
+        with pytest.raises(httpx.RemoteProtocolError):
+            stalled.read()
+    assert "Traceback" not in running.log
+
+
+@pytest.mark.slow
 def test_host_memory_levels_off_over_large_answers():
     with server(
         narrow_model(32_000), FLAG, "--dtype=float32", headroom=128 * MIB

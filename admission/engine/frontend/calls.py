@@ -113,8 +113,9 @@ class Call:
 
     @property
     def _error(self) -> RequestError | None:
-        enforced = self.refusal is not None and self.front.enforcing
-        return request_error(self.refusal) if enforced else None
+        if self.refusal is None or not self.front.enforcing:
+            return None
+        return request_error(self.refusal)
 
 
 # The call whose request is being added to the engine.

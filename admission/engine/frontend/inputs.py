@@ -11,7 +11,7 @@ from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
-from admission.engine.frontend import parameters, pricing
+from admission.engine.frontend import parameters, pricing, transport
 from admission.engine.frontend.calls import current_call
 from admission.engine.frontend.recompute import asks_to_recompute, scores_prompt
 from admission.engine.frontend.scores.parts import Part, attach_part, part_of
@@ -22,6 +22,7 @@ from admission.engine.tags import Tags, set_tags
 SEAMS = (
     "vllm.renderers:BaseRenderer.queue_mm_cache_invalidations",
     "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
+    *transport.SEAMS,
 )
 
 
@@ -60,7 +61,7 @@ def _check(request: EngineCoreRequest, front: FrontEnd, priced: bool) -> None:
     prompt_len = length_from_prompt_token_ids_or_embeds(
         request.prompt_token_ids, request.prompt_embeds
     )
-    fault = parameters.transport_fault(request) if front.remote_core else None
+    fault = transport.fault(request) if front.remote_core else None
     if fault := fault or parameters.first_fault(params, prompt_len, front.vllm_config):
         front.tally.count("decisions", "refuse", front.mode)
         front.tally.count("refusals", "parameter", front.mode)

@@ -25,7 +25,7 @@ def add_as_one_call(
     original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any
 ) -> Any:
     front = front_ends.get(llm.llm_engine.input_processor)
-    adding = current_call.set(front and Call(front))
+    adding = current_call.set(None if front is None else Call(front))
     try:
         return original(llm, *args, **kwargs)
     finally:

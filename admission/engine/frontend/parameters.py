@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.worker.gpu.sample import logit_bias
 
 from admission.engine.messages import ERROR_PREFIX
@@ -20,8 +18,6 @@ from admission.engine.settings import settings_of
 
 SEAMS = (
     "vllm.v1.engine.core:EngineCore.preprocess_add_request",
-    "vllm.v1.serial_utils:MsgpackDecoder.decode",
-    "vllm.v1.serial_utils:MsgpackEncoder.encode",
     "vllm.v1.worker.gpu.sample.logit_bias:MAX_NUM_ALLOWED_TOKEN_IDS",
     "vllm.v1.worker.gpu.sample.logit_bias:MAX_NUM_LOGIT_BIAS_TOKENS",
     "vllm.v1.worker.gpu.sample.logit_bias:MAX_NUM_STOP_TOKEN_IDS",
@@ -131,28 +127,6 @@ def _leaves_no_token(params: SamplingParams) -> bool:
             return not left
         forced += left
     return False
-
-
-def transport_fault(request: EngineCoreRequest) -> VLLMValidationError | None:
-    """Why the engine's process could not decode `request`.
-
-    Decoding checks types and runs `SamplingParams`' validation again, on values
-    that have changed since. A failure there ends the engine's input thread.
-    """
-    options = msgspec.structs.replace(
-        request, prompt_token_ids=None, prompt_embeds=None, mm_features=None
-    )
-    try:
-        MsgpackDecoder(EngineCoreRequest).decode(MsgpackEncoder().encode(options))
-    except (VLLMValidationError, ValueError, TypeError, OverflowError) as error:
-        cause = str(error)
-        if isinstance(error, msgspec.ValidationError):
-            cause = cause.replace("$[3].", "")  # where `sampling_params` travels
-        return VLLMValidationError(
-            f"{ERROR_PREFIX}the engine could not read this request as vLLM sends "
-            f"it (with the model's EOS ids among stop_token_ids): {cause}"
-        )
-    return None
 
 
 def install_core() -> None:

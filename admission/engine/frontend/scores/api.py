@@ -42,6 +42,11 @@ def prompt_scores(
     `given_logprobs` and `entropy` are there if they were asked for.
     """
     front = front_of(llm.llm_engine)
+    if llm.llm_engine.get_num_unfinished_requests():
+        raise RuntimeError(
+            f"{ERROR_PREFIX}this LLM has unfinished requests, whose outputs "
+            "prompt_scores would discard; call llm.wait_for_completion() first"
+        )
     result, parts = split(front, prompts, start, top_k, given_ids, temperature, entropy)
     with _blaming("top_k"):
         Call(front, needed_bytes=result.peak_bytes).admit_offline()

@@ -23,8 +23,14 @@ class BadArgument(VLLMValidationError, ValueError):
     """A 400 over HTTP, and a `ValueError` in Python."""
 
     def __init__(self, field: str, problem: str, prompt: int | None = None) -> None:
-        where = "" if prompt is None else f" for prompt {prompt}"
-        super().__init__(f"{ERROR_PREFIX}{field}{where} {problem}", parameter=field)
+        if prompt is None:
+            subject = field
+        elif field == "prompts":
+            subject = f"prompt {prompt} of prompts"
+        else:
+            subject = f"{field} for prompt {prompt}"
+        super().__init__(f"{ERROR_PREFIX}{subject} {problem}")
+        self.parameter = field
 
     def __str__(self) -> str:
         return self.args[0]
@@ -40,6 +46,8 @@ def split(
     entropy: Any,
 ) -> tuple[Result, list[Part]]:
     """The call's result, as yet empty, and a part for each prompt that has rows."""
+    if front.vllm_config.model_config.is_encoder_decoder:
+        raise BadArgument("prompts", "cannot be scored by an encoder-decoder model")
     _check_options(front, top_k, temperature, entropy)
     if not _is_list(prompts):
         raise BadArgument("prompts", "must be a list of texts, or of lists of ids")
@@ -67,10 +75,8 @@ def _check_options(front: FrontEnd, top_k: Any, temperature: Any, entropy: Any) 
     if not _is_integer(top_k) or top_k < 0:
         raise BadArgument("top_k", f"must be 0 or more, not {reprlib.repr(top_k)}")
     _check_width(front, "top_k", top_k)
-    if not (
-        isinstance(temperature, numbers.Real)
-        and MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE
-    ):
+    is_number = isinstance(temperature, int | float | np.number)
+    if not (is_number and MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE):
         raise BadArgument(
             "temperature",
             f"must be from {MIN_TEMPERATURE:g} to {MAX_TEMPERATURE:g}, "

@@ -1,9 +1,10 @@
-"""Constraints that leave the sampler no token. Stock answers them with token 0."""
+"""Constraints that leave the sampler no token, and values that cannot be sent."""
 
 import json
 
 import pytest
 from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
 
 from admission.engine.frontend.parameters import first_fault
 
@@ -49,3 +50,17 @@ def test_only_a_certain_dead_end_is_refused(ours, options, words, refused):
     params = SamplingParams(**{"allowed_token_ids": [7]} | options)
     params._bad_words_token_ids = words
     assert (first_fault(params, 1, ours.engine.vllm_config) is not None) == refused
+
+
+def test_a_value_that_the_engine_could_not_decode_is_refused_every_time(run, ours):
+    async def generate(request_id="a", **options):
+        params = SamplingParams(max_tokens=1, **options)
+        prompt = {"type": "token", "prompt_token_ids": [5]}
+        return [out async for out in ours.engine.generate(prompt, params, request_id)]
+
+    for _ in range(2):
+        assert run(generate(seed=1))[-1].finished
+        with pytest.raises(VLLMValidationError, match="seed"):
+            run(generate(seed=1.0))
+        with pytest.raises(VLLMValidationError, match="could not read"):
+            run(generate(request_id=7, seed=1))
