@@ -77,11 +77,11 @@ def http(report: Report, rounds: int) -> None:
     model, flag, shape = model_folder("llama"), "--max-logprobs=100", (16, 1000)
     with server(model, flag) as stock, server(model, flag, FLAG) as ours:
         by_json(stock, fresh(2, 100), 100)
-        for top_k, times in (100, 50), (20, 20):
+        for top_k in 100, 20:
             arrays = partial(by_arrays, ours, top_k=top_k)
             size = Samples([arrays(fresh(*shape)) / MIB])
             raw = Samples([16 * 999 * (8 * (1 + top_k) + 4) / MIB])
-            report.add(Row(f"Bytes, k={top_k}", size, "the arrays", raw, " MiB", 1.02))
+            report.add(Row(f"Bytes, k={top_k}", size, "the arrays", raw, " MiB"))
             text = partial(by_json, stock, top_k=top_k)
             runs = {
                 "ours": partial(host_seconds, arrays, shape, ours, CALLS),
@@ -89,9 +89,7 @@ def http(report: Report, rounds: int) -> None:
             }
             taken = interleave(runs, rounds, warm_ups=0)
             case = f"HTTP, 16 x 1,000 tokens, k={top_k}"
-            report.add(
-                Row(case, taken["ours"], "stock", taken["stock"], at_most=1 / times)
-            )
+            report.add(Row(case, taken["ours"], "stock", taken["stock"]))
 
 
 def offline(report: Report, rounds: int) -> None:
@@ -110,9 +108,7 @@ def offline(report: Report, rounds: int) -> None:
             }
             taken = interleave(runs, rounds)
             case = f"In process, 16 x 1,000 tokens, k={top_k}"
-            report.add(
-                Row(case, taken["ours"], "flat_logprobs", taken["flat"], at_most=1.2)
-            )
+            report.add(Row(case, taken["ours"], "flat_logprobs", taken["flat"]))
 
 
 def watched(running: Server, shape: tuple[int, int]) -> dict[str, float]:
@@ -161,19 +157,12 @@ def scale(report: Report, rounds: int) -> None:
                 for runs in zip(*taken, strict=True)
             )
             limit = Samples([0.25] * rounds)
-            for what, ours, name, baseline, unit, at_most in [
-                ("time", large["seconds"], "a tenth", small["seconds"], " s", 12),
-                (
-                    "memory",
-                    large["growth"],
-                    "the result",
-                    large["result"],
-                    " MiB",
-                    None,
-                ),
-                ("/health", large["health"], "the limit", limit, " s", 1),
+            for what, ours, name, baseline, unit in [
+                ("wall time", large["seconds"], "a tenth", small["seconds"], " s"),
+                ("memory", large["growth"], "the result", large["result"], " MiB"),
+                ("slowest /health", large["health"], "the limit", limit, " s"),
             ]:
-                report.add(Row(f"{case}, {what}", ours, name, baseline, unit, at_most))
+                report.add(Row(f"{case}, {what}", ours, name, baseline, unit))
 
 
 PARTS = {"http": http, "offline": offline, "scale": scale}

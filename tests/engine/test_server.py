@@ -135,7 +135,8 @@ def test_a_disconnect_frees_what_running_and_deferred_requests_held(running):
 def test_a_client_that_stops_reading_is_disconnected_for_one_that_waits(running):
     set_server_policy(running, "memory: {host_budget: 200MiB}")
     body = {"prompt": [20, 21, 22, 23], "prompt_logprobs": -1, "max_tokens": 1}
-    eventually(lambda: "200 MiB" in running.post(ROUTE, **body, n=99).text)
+    too_large = body | {"prompt": random_tokens(16_000)}
+    eventually(lambda: "200 MiB" in running.post(ROUTE, **too_large).text)
     with httpx.stream("POST", running.url + ROUTE, json=body, timeout=60) as stalled:
         held_bytes = running.metric("admission_host_bytes")
         assert running.post(ROUTE, prompt=[5, 6], prompt_logprobs=1).is_success

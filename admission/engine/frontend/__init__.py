@@ -7,29 +7,20 @@ from typing import Any
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from admission.engine import seams
 from admission.engine.frontend import (
     inputs,
-    logprobs,
     offline,
     online,
     outputs,
     recompute,
     state,
-    token_text,
 )
-
-SEAMS = tuple(
-    seam
-    for part in (inputs, logprobs, offline, online, outputs, recompute, token_text)
-    for seam in part.SEAMS
-)
+from admission.engine.patches import wrap
 
 
 def install() -> None:
-    seams.require(SEAMS)
-    seams.wrap(LLMEngine, "__init__")(attach_front_end)
-    seams.wrap(AsyncLLM, "__init__")(attach_front_end)
+    wrap(LLMEngine, "__init__")(attach_front_end)
+    wrap(AsyncLLM, "__init__")(attach_front_end)
     for part in (recompute, inputs, outputs, offline, online):
         part.install()
 
@@ -48,7 +39,6 @@ def _install_http() -> None:
     # Not sooner: `LLM` has no need of vLLM's HTTP stack.
     from admission.engine.frontend import app, routes
 
-    seams.require(app.SEAMS + routes.SEAMS)
     # In this order, so that the middleware that writes responses is the inner one.
     app.install()
     routes.install()

@@ -10,12 +10,7 @@ from vllm.entrypoints.serve.engine.serving import BaseServing
 
 from admission.engine.frontend.exchange import ExchangeMiddleware, current_exchange
 from admission.engine.frontend.scores import route
-from admission.engine.seams import wrap
-
-SEAMS = (
-    "vllm.entrypoints.launchers.app:init_entrypoints_middleware",
-    "vllm.entrypoints.serve.engine.serving:BaseServing._check_model",
-)
+from admission.engine.patches import wrap
 
 
 def install() -> None:

@@ -16,14 +16,8 @@ from admission.engine.frontend.calls import current_call
 from admission.engine.frontend.recompute import asks_to_recompute, scores_prompt
 from admission.engine.frontend.scores.parts import Part, attach_part, part_of
 from admission.engine.frontend.state import FrontEnd, front_ends
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from admission.engine.tags import Tags, set_tags
-
-SEAMS = (
-    "vllm.renderers:BaseRenderer.queue_mm_cache_invalidations",
-    "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
-    *transport.SEAMS,
-)
 
 
 def install() -> None:

@@ -8,12 +8,7 @@ from vllm.entrypoints.common.offline import OfflineInferenceMixin
 
 from admission.engine.frontend.calls import Call, current_call
 from admission.engine.frontend.state import front_ends
-from admission.engine.seams import wrap
-
-SEAMS = (
-    "vllm.entrypoints.common.offline:OfflineInferenceMixin._render_and_add_requests",
-    "vllm.entrypoints.common.offline:OfflineInferenceMixin._run_engine",
-)
+from admission.engine.patches import wrap
 
 
 def install() -> None:

@@ -19,12 +19,7 @@ from admission.engine.frontend.body import body_for
 from admission.engine.frontend.calls import Call, current_call, nan_error
 from admission.engine.frontend.exchange import live_exchange, open_call
 from admission.engine.frontend.state import front_ends
-from admission.engine.seams import wrap
-
-SEAMS = (
-    "vllm.inputs:split_enc_dec_input",
-    "vllm.v1.engine.async_llm:AsyncLLM.generate",
-)
+from admission.engine.patches import wrap
 
 
 def install() -> None:

@@ -19,12 +19,7 @@ from admission.engine.frontend.scores.parts import PartLogprobs, take_part
 from admission.engine.frontend.state import FrontEnd, front_ends
 from admission.engine.frontend.writer import Entry
 from admission.engine.messages import ERROR_PREFIX
-from admission.engine.seams import wrap
-
-SEAMS = (
-    "vllm.v1.engine.output_processor:OutputProcessor.add_request",
-    "vllm.v1.engine.output_processor:OutputProcessor.process_outputs",
-)
+from admission.engine.patches import wrap
 
 _KNOWN_ENTRIES = (
     tuple(field.name for field in dataclasses.fields(Logprob))

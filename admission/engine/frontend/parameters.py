@@ -13,15 +13,8 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.gpu.sample import logit_bias
 
 from admission.engine.messages import ERROR_PREFIX
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from admission.engine.settings import settings_of
-
-SEAMS = (
-    "vllm.v1.engine.core:EngineCore.preprocess_add_request",
-    "vllm.v1.worker.gpu.sample.logit_bias:MAX_NUM_ALLOWED_TOKEN_IDS",
-    "vllm.v1.worker.gpu.sample.logit_bias:MAX_NUM_LOGIT_BIAS_TOKENS",
-    "vllm.v1.worker.gpu.sample.logit_bias:MAX_NUM_STOP_TOKEN_IDS",
-)
 
 # The dtypes of the worker's `SamplingStates.seeds` and `RequestState.max_seq_len`.
 _SEEDS = np.iinfo(np.int64)

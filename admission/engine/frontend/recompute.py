@@ -10,9 +10,7 @@ from typing import Any
 
 from vllm.sampling_params import SamplingParams
 
-from admission.engine.seams import wrap
-
-SEAMS = ("vllm.sampling_params:SamplingParams._verify_args",)
+from admission.engine.patches import wrap
 
 _NOTE = "admission_recompute"
 _FIELD_INDEX = SamplingParams.__struct_fields__.index("skip_reading_prefix_cache")

@@ -15,11 +15,6 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from admission.engine.messages import ERROR_PREFIX
 
-SEAMS = (
-    "vllm.v1.serial_utils:MsgpackDecoder.decode",
-    "vllm.v1.serial_utils:MsgpackEncoder.encode",
-)
-
 _MAX_REMEMBERED_BYTES = 1024
 
 
