@@ -16,7 +16,7 @@ ALLOWED = {
     "admission.testbed": ("testbed", "cli.demo_engine"),
     "admission.cli": ("cli",),
     "admission.scoring": ("scoring", "engine"),
-    "admission.headroom": ("engine", "cli.demo_engine"),
+    "admission.headroom": ("headroom", "engine", "cli.demo_engine"),
 }
 
 

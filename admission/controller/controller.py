@@ -18,6 +18,7 @@ from admission.cost.step import Load, Output, Shapes, whole_sampler_bytes
 from admission.metrics.tally import Tally
 from admission.policy import Policy
 from admission.policy.sizes import format_size
+from admission.reuse.sheet import ScoreSheet
 
 logger = logging.getLogger("vllm.admission")
 
@@ -68,6 +69,10 @@ class Controller:
             self.refuse(req_id, refusals.too_large(record, needed, capacity, is_cap))
         else:
             self._decide(req_id, "admit")
+
+    def sheet_of(self, req_id: str) -> ScoreSheet | None:
+        record = self.records.get(req_id)
+        return record.sheet if record else None
 
     def end_scoring(self, req_id: str) -> None:
         """From now on the request only decodes."""

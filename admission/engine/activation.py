@@ -6,8 +6,10 @@ import logging
 from vllm import envs
 from vllm.config import VllmConfig
 
+from admission.controller.least import sampled_row_bytes
 from admission.engine import patches
 from admission.engine.settings import Settings, attach_settings
+from admission.engine.startup import shapes_from_config
 from admission.policy.source import PolicySource
 
 logger = logging.getLogger("vllm.admission")
@@ -33,6 +35,7 @@ def turn_on(
             "the plugin's metrics, so many large results at once can exhaust host "
             "memory; set VLLM_USE_RUST_FRONTEND=0 to have both"
         )
+    policy_source.require_budget(sampled_row_bytes(shapes_from_config(vllm_config)))
     config = vllm_config.scheduler_config
     attach_settings(vllm_config, Settings(policy_source, config.scheduler_cls))
     config.scheduler_cls = scheduler_cls

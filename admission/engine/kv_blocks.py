@@ -65,12 +65,12 @@ class KVBlocks:
             self._copied += (group[-1] for group in blocks.blocks)
         return blocks, loan.position, junction, False
 
-    def was_allocated(self, request: Request, sheet: ScoreSheet | None) -> bool:
+    def was_allocated(self, request: Request, sheet: ScoreSheet) -> bool:
         """Whether a chunk that vLLM has just sized is sure to run in this step."""
         scheduler = self._scheduler
         # A running request that gets no blocks is preempted, except with these.
         may_stall = scheduler.connector or scheduler.max_num_encoder_input_tokens
-        is_new = sheet is not None and sheet.loan is not None
+        is_new = sheet.loan is not None
         return request.status == RequestStatus.RUNNING and (is_new or not may_stall)
 
     def follow(self, request: Request, run: Run, start: int, now: int) -> None:

@@ -1,8 +1,7 @@
 """`admission.Scheduler`: vLLM's scheduler, under a memory budget and with reuse."""
 
-import time
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -12,33 +11,21 @@ from vllm.v1.request import Request, RequestStatus
 
 from admission import headroom
 from admission.controller import refusals
-from admission.controller.plan import StepPlan, StepReport
+from admission.controller.plan import StepReport
 from admission.controller.record import Claim
 from admission.cost.host import engine_host_bytes
 from admission.cost.step import stock_step_bytes
-from admission.engine import messages, startup, translate, versions
+from admission.engine import messages, recovery, startup, translate, versions
 from admission.engine.kv_blocks import KVBlocks
+from admission.engine.scoring_requests import ScoringRequests, Step
 from admission.engine.sharing import Sharing
 from admission.metrics.reporter import Reporter
 from admission.metrics.tally import Tally
 from admission.reuse.run import Run
-from admission.reuse.sheet import Loan, ScoreSheet
 
 # A step stops looking once it has passed over this many waiting requests, so
 # that its time does not grow with the queue.
 MAX_PASSED_OVER = 256
-
-
-class Step(NamedTuple):
-    """What we keep of a step until its output returns."""
-
-    plan: StepPlan
-    # The run of each scoring request. It outlives an abort, as others may await it.
-    runs: dict[str, Run]
-    # Those whose prompt ends here: their scores must leave with the first new token.
-    finishing: list[str]
-    # In observe mode, the estimate for vLLM's own sampling stage.
-    stock_bytes: int = 0
 
 
 class Scheduler(VllmScheduler):
@@ -65,13 +52,13 @@ class Scheduler(VllmScheduler):
         super().__init__(*args, **kwargs)
         self._settings = settings = startup.settings_for(self.vllm_config)
         self._enforces = settings.policy_source.policy.mode == "enforce"
-        # With no profile the worker has vLLM's scorer, which joins its own rows.
-        self._joins_rows = self._enforces and settings.profile is not None
         self.tally = Tally()
         self.controller = startup.build_controller(self, settings)
-        self._records = self.controller.records
+        self._sheet_of = self.controller.sheet_of
         self._kv = KVBlocks(self)
         self.lender = startup.build_lender(self, settings, self._kv.ledger)
+        has_our_scorer = self._enforces and settings.profile is not None
+        self._scoring = ScoringRequests(self, self.lender, self._kv, has_our_scorer)
         self.reporter = Reporter(
             self.tally,
             self.tick,
@@ -90,8 +77,6 @@ class Scheduler(VllmScheduler):
         # Whether a chunk may be cut, for memory, for time or for another's turn.
         self._is_capped = False
         self._passed_over = 0
-        # Scoring requests' chunks, as (request, start, end), before their allocation.
-        self._chunks: list[tuple[Request, int, int]] = []
 
     # Requests come and go.
 
@@ -108,15 +93,12 @@ class Scheduler(VllmScheduler):
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super()._preempt_request(request, *args, **kwargs)
-        if (sheet := self._sheet(request)) and sheet.run:
-            sheet.run.is_running = False
-            if not self._joins_rows:
-                sheet.start_over()
+        self._scoring.note_preempted(request)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._sharing.forget(request)
         self._untrack(request)
-        held = self._kv.unhashed_blocks(request) if self._joins_rows else ()
+        held = self._kv.unhashed_blocks(request) if self._enforces else ()
         result = super()._free_request(request, *args, **kwargs)
         self._kv.evict_last(held)
         return result
@@ -134,12 +116,8 @@ class Scheduler(VllmScheduler):
         self._fail_refused()
 
     def _untrack(self, request: Request) -> None:
-        if request.request_id in self._records:
+        if request.request_id in self.controller.records:
             self.controller.forget(request.request_id)
-
-    def _sheet(self, request: Request) -> ScoreSheet | None:
-        record = self._records.get(request.request_id)
-        return record.sheet if record else None
 
     # A step is scheduled.
 
@@ -157,7 +135,7 @@ class Scheduler(VllmScheduler):
         )
         self._is_capped = sharing.open_step() or self._is_short_of_memory
         if self._is_short_of_memory:
-            claims = translate.running_claims(self, self._records)
+            claims = translate.running_claims(self, self.controller.records)
             self.controller.open_step(claims, sharing.has_turns)
         max_num_active_reqs: int = self.max_num_active_reqs
         try:
@@ -167,7 +145,8 @@ class Scheduler(VllmScheduler):
                 self._plan_step(output)
         finally:
             self.max_num_active_reqs: int = max_num_active_reqs
-            self._is_plain, self._is_capped, self._chunks = True, False, []
+            self._is_plain, self._is_capped = True, False
+            self._scoring.close_step()
         self._fail_refused()
         return output
 
@@ -177,27 +156,20 @@ class Scheduler(VllmScheduler):
             return False
         if self._enforces and request.request_id in self.grammar_compile_error_reqs:
             return False  # it has been refused
-        if self._is_plain or (sheet := self._sheet(request)) is None:
+        if self._is_plain or (sheet := self._sheet_of(request.request_id)) is None:
             return True
         if request.num_stale_output_tokens and not request.drop_stale_output:
             return True  # vLLM holds it back until its last step has returned
 
-        self._lend_allocated_chunks()
-        num_waiting = len(self.requests) - len(self.running)
-        loan = self.lender.offer(sheet, self.current_step, num_waiting)
-        if not self._joins_rows:
-            sheet.would_skip = 0 if self._enforces else loan.later_position
-            loan = Loan(sheet.next_row)
-        if loan.is_worth_waiting:
-            self.controller.end_wait(request.request_id)  # no longer for memory
-            self._pass_over()
-            return False
-        sheet.loan = loan
-        return True
+        if not self._scoring.waits_for_sibling(sheet):
+            return True
+        self.controller.end_wait(request.request_id)  # it no longer waits for memory
+        self._pass_over()
+        return False
 
     def _get_local_prefix_cache_hit(self, request: Request, *args: Any) -> Any:
-        sheet = None if self._is_plain else self._sheet(request)
-        if sheet is None or not self._joins_rows:
+        sheet = None if self._is_plain else self._sheet_of(request.request_id)
+        if sheet is None or not self._scoring.has_our_scorer:
             return super()._get_local_prefix_cache_hit(request, *args)
         return self._kv.longest_hit(request, sheet, self.lender.too_old(sheet), *args)
 
@@ -232,8 +204,8 @@ class Scheduler(VllmScheduler):
                 self._end_scan()
         else:
             num_tokens = self._vllm_clip(request, position, num_tokens)
-        if not self._is_plain and num_tokens and self._sheet(request):
-            self._chunks.append((request, position, position + num_tokens))
+        if not self._is_plain and num_tokens:
+            self._scoring.note_chunk(request, position, position + num_tokens)
         return num_tokens
 
     if versions.IS_0_35:  # which has other names for them
@@ -246,14 +218,15 @@ class Scheduler(VllmScheduler):
         num_tokens = self._cap_to_memory(request, position, num_tokens)
         kept = self._sharing.cap_to_turn(request, position, num_tokens)
         if kept < num_tokens and self._is_short_of_memory:  # hand the rows back
-            sheet = self._sheet(request)
+            sheet = self._sheet_of(request.request_id)
             self.controller.grant(translate.claim_of(request, sheet, position, kept))
         return kept
 
     def _cap_to_memory(self, request: Request, position: int, num_tokens: int) -> int:
         if num_tokens <= 0 or not self._is_short_of_memory:
             return num_tokens
-        claim = translate.claim_of(request, self._sheet(request), position, num_tokens)
+        sheet = self._sheet_of(request.request_id)
+        claim = translate.claim_of(request, sheet, position, num_tokens)
         rows = self.controller.grant(claim)
         if rows == claim.scoring_rows or not self._enforces:
             return num_tokens
@@ -274,51 +247,24 @@ class Scheduler(VllmScheduler):
         """vLLM takes no more requests from the queue in this step."""
         self.max_num_active_reqs = 0
 
-    def _lend_allocated_chunks(self) -> None:
-        """Let a request borrow from those that are ahead of it in this very step."""
-        for request, start, end in self._chunks:
-            if self._kv.was_allocated(request, self._sheet(request)):
-                self._advance(request, start, end)
-        self._chunks.clear()
-
-    def _advance(self, request: Request, start: int, end: int) -> Run:
-        """A scoring request computes positions [start, end) in this step."""
-        sheet = self._sheet(request)
-        assert sheet is not None
-        if sheet.loan:
-            borrowed_rows = sum(piece.end - piece.start for piece in sheet.loan.pieces)
-            self.tally.count("scored_rows", "cache", amount=borrowed_rows)
-            skipped = 0 if request.num_preemptions else max(start, sheet.would_skip)
-            self.tally.count("prompt_tokens", "reuse", amount=skipped)
-            self.lender.admit(sheet, self.current_step)
-        run = sheet.run
-        assert run is not None
-        if end > run.scheduled:
-            run.scheduled, run.last_scheduled = end, self.current_step
-            computed = min(end, sheet.num_prompt_tokens) - max(start, sheet.would_skip)
-            self.tally.count("prompt_tokens", "computed", amount=max(computed, 0))
-            if run.is_lent:
-                self._kv.follow(request, run, start, self.current_step)
-        return run
-
     def _plan_step(self, output: SchedulerOutput) -> None:
         """Tell the workers how to sample and score what vLLM has scheduled."""
         claims: list[Claim] = []
         runs: dict[str, Run] = {}
         finishing: list[str] = []
         for req_id, num_tokens in output.num_scheduled_tokens.items():
-            request, sheet = self.requests[req_id], self._records[req_id].sheet
+            request, sheet = self.requests[req_id], self._sheet_of(req_id)
             end = request.num_computed_tokens
-            claim = translate.claim_of(request, sheet, end - num_tokens, num_tokens)
+            start = end - num_tokens
+            claim = translate.claim_of(request, sheet, start, num_tokens)
             if drafts := output.scheduled_spec_decode_tokens.get(req_id):
                 claim = claim._replace(sample_rows=1 + len(drafts))
             claims.append(claim)
             if sheet and claim.is_prefill:
-                run = runs[req_id] = self._advance(request, end - num_tokens, end)
-                sheet.add_own_rows(run, claim.scoring_rows)
+                runs[req_id] = self._scoring.advance(request, sheet, start, end)
+                sheet.add_own_rows(runs[req_id], claim.scoring_rows)
                 if end >= request.num_prompt_tokens:
                     finishing.append(req_id)
-        self._kv.keep_copied_blocks()
 
         stock_bytes = 0
         if self._enforces:
@@ -330,8 +276,6 @@ class Scheduler(VllmScheduler):
             tokens = output.total_num_scheduled_tokens
             stock_bytes = stock_step_bytes(self.controller.shapes, plan.load, tokens)
             self.controller.warn_if_at_risk(stock_bytes)
-        if not self._joins_rows:
-            self.tally.count("scored_rows", "computed", amount=plan.load.scoring_rows)
         if self._settings.profile and self.controller.is_tight(plan.load):
             messages.send_plan(output, plan)
         self._steps_in_flight[id(output)] = Step(plan, runs, finishing, stock_bytes)
@@ -350,119 +294,26 @@ class Scheduler(VllmScheduler):
                 report = report._replace(estimated_bytes=step.stock_bytes)
             self.controller.learn(report)
         if output.kv_connector_output and output.kv_connector_output.invalid_block_ids:
-            self._distrust_borrowed_kv()
-        if step and self._joins_rows:
-            self._store_rows(step, output)
-            for req_id in step.finishing:
-                self._hand_over_scores(req_id, step.runs[req_id], output)
+            recovery.distrust_borrowed_kv(self)
+        if step:
+            self._scoring.collect(step, output)
         if report and report.sampling_failed:
-            self._drop_tokens(output, is_floor=bool(step and step.plan.is_floor))
+            recovery.drop_tokens(self, output, bool(step and step.plan.is_floor))
+        if step or report:
+            self._fail_refused()
 
         outputs = super().update_from_output(scheduler_output, output)
-        for req_id in step.finishing if step else ():
-            request = self.requests.get(req_id)
-            if request and request.num_output_tokens and self._sheet(request):
-                self._end_scoring(request)
+        if step:
+            self._scoring.end_finished(step)
         self.reporter.after_step(was_plain=step is None, is_last=not self.requests)
         return outputs
-
-    def _store_rows(self, step: Step, output: ModelRunnerOutput) -> None:
-        for index, job in enumerate(step.plan.jobs):
-            columns = messages.take_columns(output, index, job.output)
-            if columns and translate.has_nan(columns):
-                self.lender.tree.clear()  # or each borrower would have to be redone
-            for span, rows in job.span_rows():
-                run = step.runs[span.req_id]
-                if run.has_failed:
-                    continue
-                if columns:
-                    run.fill({name: values[rows] for name, values in columns.items()})
-                    self.tally.count(
-                        "scored_rows", "computed", amount=span.end - span.start
-                    )
-                    continue
-                run.has_failed = True
-                if request := self._request_on(span.req_id, run):
-                    self._redo_after_failure(request, run.filled, step.plan.is_floor)
-
-    def _hand_over_scores(
-        self, req_id: str, run: Run, output: ModelRunnerOutput
-    ) -> None:
-        """Give vLLM a prompt's scores, if they are whole and sound."""
-        if (request := self._request_on(req_id, run)) is None:
-            return
-        sheet = self._sheet(request)
-        assert sheet is not None
-        if sheet.drop_failed_rows():  # a lender's step failed
-            self._redo(request)
-            return
-        columns = sheet.joined()
-        # Masked attention spreads a NaN backwards, so it may be another prompt's.
-        if sheet.has_borrowed and translate.has_nan(columns):
-            self._redo_alone(request, sheet)
-        else:
-            messages.put_scores(output, request, columns)
-
-    def _request_on(self, req_id: str, run: Run) -> Request | None:
-        """The request, unless it has ended or been redone since it began this run."""
-        record = self._records.get(req_id)
-        is_current = record and record.sheet and record.sheet.run is run
-        return self.requests[req_id] if is_current else None
-
-    def _end_scoring(self, request: Request) -> None:
-        """Its scores have left with its first token. From now on it only decodes."""
-        self.controller.end_scoring(request.request_id)
-        request.prefix_cache_hit_limit = request.get_prefix_cache_hit_limit()
-
-    # Something went wrong in a step.
-
-    def _drop_tokens(self, output: ModelRunnerOutput, is_floor: bool) -> None:
-        """The sampler had no memory, so the step's tokens are placeholders."""
-        sampled = zip(output.req_ids, output.sampled_token_ids, strict=True)
-        for req_id, tokens in sampled:
-            if tokens and (request := self.requests.get(req_id)):
-                self._redo_after_failure(request, request.num_tokens, is_floor)
-
-    def _distrust_borrowed_kv(self) -> None:
-        """A connector failed to load some blocks, and steps may have read them."""
-        self.model_changed()
-        for request in list(self.requests.values()):
-            if (sheet := self._sheet(request)) and sheet.has_borrowed:
-                self._redo_alone(request, sheet)
-
-    def _redo_after_failure(
-        self, request: Request, position: int, is_floor: bool
-    ) -> None:
-        # A step that was already in flight when the last one failed does not count.
-        is_dropped = request.num_stale_output_tokens and request.drop_stale_output
-        if not request.is_finished() and not is_dropped:
-            self.controller.note_failure(request.request_id, position, is_floor)
-            self._fail_refused()
-        self._redo(request)
-
-    def _redo_alone(self, request: Request, sheet: ScoreSheet) -> None:
-        self._redo(request)
-        sheet.start_over()
-        sheet.may_borrow = False
-        if request.prefill_stats:  # so that it reports no cached tokens
-            request.prefill_stats.set(request.num_prompt_tokens, 0, 0)
-
-    def _redo(self, request: Request) -> None:
-        """Preempt the request, and drop the tokens of its steps in flight."""
-        if request.status == RequestStatus.RUNNING:
-            self.running.remove(request)
-            self._preempt_request(request, time.monotonic(), drop_stale_output=True)
-        request.drop_stale_output = True
-        if sheet := self._sheet(request):
-            sheet.run = None
 
     def _fail_refused(self) -> None:
         # vLLM finishes these with their error once any step has returned.
         for req_id, refusal in self.controller.take_refusals().items():
             if self._enforces:
-                self.grammar_compile_error_reqs[req_id] = messages.request_error(
-                    refusal
-                )
+                error = messages.request_error(refusal)
+                self.grammar_compile_error_reqs[req_id] = error
 
     # What the engine core tells us between steps.
 

@@ -112,7 +112,7 @@ def _prompt(request: Request, tags: Tags, scheduler: Any) -> Prompt | None:
     if tags.num_given:
         given_ids = np.frombuffer(tags.given_ids, np.int32).reshape(-1, tags.num_given)
     elif given_ids is not None:
-        given_ids = given_ids[first_row - start :].astype(np.int32)
+        given_ids = np.asarray(given_ids[first_row - start :], np.int32)
     vocab_size = scheduler.controller.shapes.head.vocab_size
     wants_logits = scheduler.vllm_config.model_config.logprobs_mode.endswith("_logits")
     output = Output(
