@@ -5,13 +5,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 
 from admission.controller import refusals
 from admission.controller.budget import Budget, is_underestimate
 from admission.controller.plan import Job, Span, StepPlan, StepReport
 from admission.controller.record import Claim, Demand, Record
 from admission.controller.refusals import Refusal
-from admission.controller.step import StepBudget, load_bytes, preferred_chunk
+from admission.controller.step import StepBudget, floor_bytes, preferred_chunk
 from admission.controller.waiting import Waiting
 from admission.cost.scoring import needed_chunk
 from admission.cost.step import Load, Output, Shapes, whole_sampler_bytes
@@ -49,6 +50,9 @@ class Controller:
         self.clock = clock
         self._demands: Counter[Demand] = Counter()
         self._costliest: Load | None = None
+        self._last_question: object = None
+        self._had_room = False
+        self._floor_bytes = lru_cache(1024)(partial(floor_bytes, shapes))
         self._waiting = Waiting()
         self._step = self._new_step()
         self._cut_short: set[str] = set()
@@ -64,7 +68,7 @@ class Controller:
         self.records[req_id] = record
         self._count_demand(record.demand, 1)
         capacity = self.budget.capacity_bytes(self.policy.memory)
-        if (needed := self._floor_bytes(record)) > capacity:
+        if (needed := self._floor_bytes(record.demand, record.min_rows)) > capacity:
             is_cap = capacity == self.policy.memory.budget
             self.refuse(req_id, refusals.too_large(record, needed, capacity, is_cap))
         else:
@@ -112,7 +116,12 @@ class Controller:
 
     def has_room(self, sample_rows: int, scoring_rows: int) -> bool:
         """Whether any step of that size fits, whichever requests are in it."""
-        return self._new_step().fits(self._worst_load(sample_rows, scoring_rows))
+        load, memory = self._worst_load(sample_rows, scoring_rows), self.policy.memory
+        # Most steps ask just what the last one did.
+        question = load, self.budget_bytes, self.budget.plain_bytes(memory), self.policy
+        if question != self._last_question:
+            self._last_question, self._had_room = question, self._new_step().fits(load)
+        return self._had_room
 
     def open_step(self, running: Iterable[Claim], has_turns: bool = False) -> None:
         """Share out the budget ahead of vLLM, which asks in an order of its own."""
@@ -218,7 +227,10 @@ class Controller:
         count = count + 1 if position == last_position else 1
         record.failures = position, count
         if was_floor or count >= MAX_FAILURES_IN_PLACE:
-            needed, headroom = self._floor_bytes(record), self.budget.headroom_bytes
+            needed, headroom = (
+                self._floor_bytes(record.demand, record.min_rows),
+                self.budget.headroom_bytes,
+            )
             self.refuse(req_id, refusals.out_of_memory(needed, headroom))
 
     def usual_chunk_rows(self) -> int:
@@ -248,11 +260,6 @@ class Controller:
         chunk_rows = needed_chunk(self.shapes.head, rows, output.top_k, chunk_rows)
         return Job(output, tuple(spans), chunk_rows)
 
-    def _floor_bytes(self, record: Record) -> int:
-        rows = record.min_rows if record.demand.output else 0
-        load = record.demand.added_to(Load(), 1, rows)
-        return load_bytes(self.shapes, load, 1, 1) + load.result_bytes
-
     def _worst_load(self, sample_rows: int, scoring_rows: int) -> Load:
         if self._costliest is None:
             load = Load()
@@ -280,7 +287,7 @@ class Controller:
             if self._step.lacks_rows_for(claim, record):
                 refusal = refusals.waited_for_rows(max_wait, self.policy.scoring)
             else:
-                needed = self._floor_bytes(record)
+                needed = self._floor_bytes(record.demand, record.min_rows)
                 refusal = refusals.waited_for_memory(
                     max_wait, needed, self.budget_bytes
                 )

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from functools import partial
 
-from admission.controller.record import Claim, Record
+from admission.controller.record import Claim, Demand, Record
 from admission.cost.sampler import Sampling, sampler_bytes
 from admission.cost.scoring import full_speed_rows, scoring_bytes
 from admission.cost.step import Load, Output, Shapes, largest_chunk, whole_sampler_bytes
@@ -24,6 +24,12 @@ def load_bytes(shapes: Shapes, load: Load, sampler_rows: int, chunk_rows: int) -
     if not (rows := load.scoring_rows):
         return cost
     return max(cost, scoring_bytes(shapes.head, rows, chunk_rows, load.top_k))
+
+
+def floor_bytes(shapes: Shapes, demand: Demand, min_rows: int) -> int:
+    """What a request's smallest step needs."""
+    load = demand.added_to(Load(), 1, min_rows if demand.output else 0)
+    return load_bytes(shapes, load, 1, 1) + load.result_bytes
 
 
 def preferred_chunk(shapes: Shapes, scoring: Scoring, top_k: int) -> int:
