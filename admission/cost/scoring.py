@@ -41,8 +41,11 @@ def scoring_bytes(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> in
     peak += 40 * rows
     if head.device == "cpu":
         return peak + 64 * KIB
-    # CUDA's allocator may add up to 1 MiB to a tensor that is over 1 MiB.
-    rounding = 16 * KIB + min(peak + result_bytes(rows, top_k), 5 * MIB)
+    # CUDA's allocator may add up to 1 MiB to each tensor that is over 1 MiB.
+    tile_bytes = tile.size * head.itemsize
+    tiles = min(peak // tile_bytes, 1 if head.tiled else 2)
+    others = (peak + result_bytes(rows, top_k) - tiles * tile_bytes) // MIB
+    rounding = 16 * KIB + MIB * (tiles * (tile_bytes > MIB) + min(others, 5))
     return peak + rounding + CUBLAS_WORKSPACE_BYTES * head.is_first_matmul
 
 
@@ -68,14 +71,6 @@ def needed_chunk(head: HeadShape, rows: int, top_k: int, chunk_rows: int) -> int
     if head.device != "cpu" and not head.needs_whole_rows(top_k):
         rows *= -(-head.scanned_columns // SEGMENT)  # see `tile_for`
     return min(rows, chunk_rows)
-
-
-def fastest_chunk(head: HeadShape, rows: int, top_k: int, budget_bytes: float) -> int:
-    """The fastest chunk whose `scoring_bytes` fit the budget, or 0 if none does."""
-    chunk = full_speed_rows(head, top_k)
-    while chunk and scoring_bytes(head, rows, chunk, top_k) > budget_bytes:
-        chunk -= max(chunk // 16, 1)
-    return chunk
 
 
 def stock_bytes(head: HeadShape, step_tokens: int, top_k: int) -> int:

@@ -22,7 +22,7 @@ GPU_ALIGNMENT = 16
 # On a CPU, top-k looks at the maxima of blocks of this many logits first.
 BLOCK = 64
 # A k too wide for blocks collects this many times k logits between two prunings.
-WIDE_SLACK = 48
+WIDE_SLACK = 100
 # A CPU's matmul has its rows rounded to a step that grows with them, up to this.
 # oneDNN keeps a kernel for each shape, so arbitrary counts would grow without end.
 MAX_ROW_STEP = 32

@@ -4,12 +4,13 @@ import logging
 import threading
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from admission.cost.scoring import fastest_chunk, full_speed_rows, scoring_bytes
+from admission.cost.scoring import full_speed_rows, scoring_bytes
+from admission.cost.step import largest_chunk
 from admission.cost.tiling import HeadShape
 from admission.scoring import arguments
 from admission.scoring.head import Head
@@ -76,14 +77,16 @@ def _chunk_within(limit: int | None, shape: HeadShape, rows: int, top_k: int) ->
         return full_speed_rows(shape, top_k)
     if not isinstance(limit, int | float):
         raise TypeError(f"workspace_bytes must be a number, not {limit!r}")
-    if chunk_rows := fastest_chunk(shape, rows, top_k, limit):
+    cost = partial(scoring_bytes, shape, rows, top_k=top_k)
+    chunk_rows = largest_chunk(full_speed_rows(shape, top_k), cost, limit)
+    if cost(chunk_rows) <= limit:
         return chunk_rows
     if shape.is_first_matmul:
         # The caller's own matmuls have most likely made cuBLAS's workspace already.
         return _chunk_within(limit, replace(shape, is_first_matmul=False), rows, top_k)
     raise ValueError(
         f"workspace_bytes is {limit}, but {rows} rows at top_k={top_k} "
-        f"need at least {scoring_bytes(shape, rows, 1, top_k)}"
+        f"need at least {cost(1)}"
     )
 
 

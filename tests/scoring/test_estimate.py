@@ -8,7 +8,7 @@ import torch
 from admission.cost.scoring import full_speed_rows, result_bytes, scoring_bytes
 from admission.scoring import Head, Query, score
 from tests.peaks import peak_bytes
-from tests.scoring.conftest import problem, scorer_for
+from tests.scoring.conftest import needs_gpu, problem, scorer_for
 
 MIB = 1 << 20
 
@@ -32,6 +32,8 @@ def test_it_is_never_low_and_within_a_quarter_above_8_mib(
         hidden, weight, targets = problem(rows, vocab_size, 64, dtype, device)
         scorer = scorer_for(Head(weight, vocab_size), tiled)
         scorer.warm_up()
+        if device == "cuda":  # as an engine's start-up does, give cuBLAS its workspace
+            score(hidden, weight, targets)
         chunk = full_speed_rows(scorer.shape, top_k)
         arguments = (
             hidden,
@@ -47,6 +49,15 @@ def test_it_is_never_low_and_within_a_quarter_above_8_mib(
                 (rows, top_k, round(estimate / MIB, 1), round(measured / MIB, 1))
             )
     assert not misses
+
+
+@needs_gpu
+def test_a_first_call_on_a_stream_leaves_room_for_the_workspace_of_cublas():
+    inputs, limit = problem(3000, 50_000, 256, torch.bfloat16, "cuda"), 48 * MIB
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        measured = peak_bytes(lambda: score(*inputs, 20, limit), "cuda")
+    assert measured <= limit + result_bytes(3000, 20)
 
 
 @pytest.mark.parametrize("top_k", [0, 20, 1000])

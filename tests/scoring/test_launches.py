@@ -2,17 +2,18 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from admission.cost.scoring import (
-    fastest_chunk,
     full_speed_rows,
     needed_chunk,
     result_bytes,
     scoring_bytes,
 )
+from admission.cost.step import largest_chunk
 from admission.cost.tiling import HeadShape
 from admission.scoring import ModelHead, Scorer
 from tests.scoring.conftest import scorer_for
@@ -94,7 +95,7 @@ def test_the_models_own_head_goes_through_the_same_kernel():
     ids=str,
 )
 def test_the_estimate_covers_every_tensor(way, vocab_size, dtype):
-    for rows, top_k in itertools.product([1, 600], [0, 20, 1000, 20_000]):
+    for rows, top_k in itertools.product([1, 45, 600], [0, 20, 1000, 20_000]):
         with fake_problem(rows, vocab_size, 512, top_k, dtype) as (hidden, head, query):
             scorer = (
                 scorer_for(head) if way == "tiled" else scorer_through_the_model(head)
@@ -106,15 +107,19 @@ def test_the_estimate_covers_every_tensor(way, vocab_size, dtype):
         estimate = scoring_bytes(scorer.shape, rows, chunk_rows, top_k)
         estimate += result_bytes(rows, top_k)
         assert peak <= estimate, (rows, top_k)
-        if way == "tiled" and top_k <= 1000:
-            assert estimate <= 1.1 * peak + 5 * MIB, (rows, top_k)
+        # It also counts what does not show here: a sort's scratch at the widest k,
+        # and the copy of an odd vocabulary's logits that a model has not padded.
+        is_tight = way == "tiled" or (way == "model" and vocab_size == 32_000)
+        if is_tight and top_k <= 1000 and peak > 8 * MIB:
+            assert estimate <= 1.25 * peak, (rows, top_k)
 
 
 def test_a_budget_takes_the_tile_down_to_1_mib():
     with fake_problem(200, 32_000, 64, 20) as (hidden, head, query):
         scorer = scorer_for(head)
-        for budget in (2.2 * MIB, 8 * MIB, 16 * MIB):
-            chunk_rows = fastest_chunk(scorer.shape, 200, 20, budget)
+        for budget in (1.2 * MIB, 8 * MIB, 16 * MIB):
+            cost = partial(scoring_bytes, scorer.shape, 200, top_k=20)
+            chunk_rows = largest_chunk(full_speed_rows(scorer.shape, 20), cost, budget)
             watch = watch_scoring(scorer, hidden, query, chunk_rows)
             assert watch.peak_bytes <= budget + result_bytes(200, 20)
             assert watch.largest_bytes >= 0.95 * MIB

@@ -54,7 +54,7 @@ def test_ties_count_against_the_target():
 
 
 def test_a_wide_top_k_survives_several_prunings():
-    vocab_size, top_k = 70_001, 200
+    vocab_size, top_k = 90_001, 200
     assert shortlist_columns(top_k, vocab_size) < vocab_size / 3
     hidden, weight, targets = problem(9, vocab_size, 8)
     scores = score(hidden, weight, targets, top_k)

@@ -12,8 +12,8 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from admission.controller.plan import Job, Span
-from admission.cost.scoring import fastest_chunk, full_speed_rows, scoring_bytes
-from admission.cost.step import Output
+from admission.cost.scoring import full_speed_rows, scoring_bytes
+from admission.cost.step import Output, largest_chunk
 from admission.engine.messages import column_key
 from admission.engine.worker.stage import SamplingStage
 from admission.scoring import Query, Scorer, Scores
@@ -104,10 +104,13 @@ class PromptScorer:
         if (plan := stage.plan) is not None and plan is stage.sent_plan:
             results = plan.load.result_bytes * stage.shapes.steps_in_flight
             room = max(room, plan.budget_bytes - results)
-        fitting = fastest_chunk(shape, rows, top_k, room / PATCHED_HEAD_COPIES)
-        chunk_rows = min(max(fitting, 1), job.chunk_rows)
-        needed_bytes = scoring_bytes(shape, rows, chunk_rows, top_k)
-        stage.raise_estimate(PATCHED_HEAD_COPIES * needed_bytes)
+
+        def cost(chunk_rows: int) -> int:
+            return PATCHED_HEAD_COPIES * scoring_bytes(shape, rows, chunk_rows, top_k)
+
+        preferred = min(full_speed_rows(shape, top_k), job.chunk_rows)
+        chunk_rows = largest_chunk(preferred, cost, room)
+        stage.raise_estimate(cost(chunk_rows))
         return chunk_rows
 
     def _score(
