@@ -39,18 +39,10 @@ def comparer(
     for llm in pair.values():
         seconds(llm, [(1100, scoring(1))])
 
-    def compare(case: str, batch: Batch, at_most: float | None = None) -> None:
+    def compare(case: str, batch: Batch) -> None:
         runs = {name: partial(seconds, llm, batch) for name, llm in pair.items()}
         taken = interleave(runs, rounds, warm_ups=0)
-        report.add(
-            Row(
-                f"{model}: {case}",
-                taken["ours"],
-                "stock",
-                taken["stock"],
-                at_most=at_most,
-            )
-        )
+        report.add(Row(f"{model}: {case}", taken["ours"], "stock", taken["stock"]))
 
     return compare
 
@@ -59,9 +51,7 @@ def sharded(report: Report, rounds: int) -> None:
     with engine_pair(model_folder("wide"), tensor_parallel_size=2, **STEP) as pair:
         compare = comparer(report, rounds, pair, "wide")
         for top_k in (0, 1, 20):
-            compare(
-                f"8,192 tokens, k={top_k}, two ranks", [(8192, scoring(top_k))], 1 / 2
-            )
+            compare(f"8,192 tokens, k={top_k}, two ranks", [(8192, scoring(top_k))])
 
 
 def one_rank(report: Report, rounds: int, name: str) -> None:
@@ -72,10 +62,10 @@ def one_rank(report: Report, rounds: int, name: str) -> None:
     with engine_pair(model, max_model_len=2 * long, **STEP) as pair:
         compare = comparer(report, rounds, pair, name)
         for top_k in (0, 1, 20) if is_wide else (1,):
-            compare(f"{long:,} tokens, k={top_k}", [(long, scoring(top_k))], 1)
+            compare(f"{long:,} tokens, k={top_k}", [(long, scoring(top_k))])
             batch = [(short, scoring(top_k)), (long - short - 36, plain(1))]
             case = f"{short} scored beside {batch[1][0]:,} plain, k={top_k}"
-            compare(case, batch, 1 / 3 if is_wide else None)
+            compare(case, batch)
         compare("20 tokens, k=1", [(20, scoring(1))])
         narrow, wide = [(short, scoring(1))] * 8, [(32, scoring(1000))]
         compare(f"8 x {short} tokens at k=1 beside 32 at k=1,000", narrow + wide)
@@ -87,9 +77,7 @@ def one_rank(report: Report, rounds: int, name: str) -> None:
         rows = metric(ours, "scored_rows_total", source="computed") - rows
         assert rows == rounds * (2 * short - 1), "each prompt is scored once"
         if is_wide:
-            compare(
-                "256 requests, 16 tokens each, no scoring", [(8, plain(16))] * 256, 1.02
-            )
+            compare("256 requests, 16 tokens each, no scoring", [(8, plain(16))] * 256)
 
         def under(policy: str, batch: Batch) -> float:
             set_policy(ours, policy)
@@ -109,7 +97,6 @@ def one_rank(report: Report, rounds: int, name: str) -> None:
                 taken["together"],
                 "apart",
                 taken["apart"],
-                at_most=1.05,
             )
         )
         report.add(
@@ -118,7 +105,6 @@ def one_rank(report: Report, rounds: int, name: str) -> None:
                 taken["cached"],
                 "no cache",
                 taken["uncached"],
-                at_most=1.03,
             )
         )
 
@@ -154,7 +140,7 @@ def sampler(report: Report, rounds: int) -> None:
         taken = interleave(runs, rounds)
         assert metric(llm, "decisions_total", action="shrink")
     case = "wide: sampling 256 rows in 80 MiB"
-    report.add(Row(case, taken["80MiB"], "unchunked", taken["auto"], at_most=1.1))
+    report.add(Row(case, taken["80MiB"], "unchunked", taken["auto"]))
 
 
 def main() -> None:

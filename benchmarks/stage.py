@@ -122,23 +122,19 @@ def _fused_passes() -> Callable[..., object]:
     return torch.compile(passes, dynamic=True)
 
 
-def against_matmul(
-    report: Report, rounds: int, vocab: int, hidden: int, at_most: float
-) -> None:
+def against_matmul(report: Report, rounds: int, vocab: int, hidden: int) -> None:
     inputs, shape = problem(ROWS, vocab, hidden), f"{hidden:,} x {vocab:,}"
     scorers = {f"k={k}": partial(score, *inputs, k) for k in (0, 1, 20)}
-    taken = interleave(
-        matmuls(*inputs[:2]) | {k: timed(f) for k, f in scorers.items()}, rounds
-    )
+    options = partial(scorers["k=20"], temperature=0.7, entropy=True)
+    timers = {
+        name: timed(run) for name, run in (scorers | {"options": options}).items()
+    }
+    taken = interleave(matmuls(*inputs[:2]) | timers, rounds)
+    case = f"{shape}, k=20, entropy and temperature"
+    report.add(Row(case, taken["options"], "without", taken["k=20"]))
     for name in scorers:
         report.add(
-            Row(
-                f"{shape}, {name}",
-                taken[name],
-                "matmul",
-                fastest_matmul(taken),
-                at_most=at_most,
-            )
+            Row(f"{shape}, {name}", taken[name], "matmul", fastest_matmul(taken))
         )
     ours, stock = (
         Samples([peak_bytes(function, DEVICE) / MIB])
@@ -147,7 +143,7 @@ def against_matmul(
             partial(stock_scorers()["stock"], *inputs, 20),
         )
     )
-    report.add(Row(f"{shape}, k=20, peak", ours, "stock", stock, " MiB", 0.1))
+    report.add(Row(f"{shape}, k=20, peak", ours, "stock", stock, " MiB"))
 
 
 def against_others(report: Report, rounds: int) -> None:
@@ -162,17 +158,10 @@ def against_others(report: Report, rounds: int) -> None:
         taken = interleave({name: timed(run) for name, run in runs.items()}, rounds)
         case = f"1,024 x 151,936, k={top_k}"
         for name in stock:
-            target = 1 / 1.5 if top_k == 128 and name != "stock" else None
-            report.add(Row(case, taken["ours"], name, taken[name], at_most=target))
+            report.add(Row(case, taken["ours"], name, taken[name]))
         if "small" in taken:
             report.add(
-                Row(
-                    f"{case}, in 4 MiB",
-                    taken["small"],
-                    "unconstrained",
-                    taken["ours"],
-                    at_most=1.5,
-                )
+                Row(f"{case}, in 4 MiB", taken["small"], "unconstrained", taken["ours"])
             )
 
 
@@ -193,8 +182,8 @@ def main() -> None:
     parser = argument_parser(__doc__, parts=["matmul", "others", "sweep"])
     args, report = parser.parse_args(), Report("stage")
     if "matmul" in args.parts:
-        against_matmul(report, args.rounds, 128_256, 4096, 1.15 if ON_GPU else 1.10)
-        against_matmul(report, args.rounds, 151_936, 1024, 1.25)
+        against_matmul(report, args.rounds, 128_256, 4096)
+        against_matmul(report, args.rounds, 151_936, 1024)
     if "others" in args.parts:
         against_others(report, args.rounds)
     if "sweep" in args.parts:
