@@ -64,7 +64,8 @@ def on_top_of_base(ours: type, *args: Any, **kwargs: Any) -> type:
             "is not a subclass of it"
         )
     # Some schedulers' `__new__` swaps in a subclass for async scheduling.
-    return _subclass_of_both(ours, type(base.__new__(base, *args, **kwargs)))
+    chosen: type = type(base.__new__(base, *args, **kwargs))
+    return _subclass_of_both(ours, chosen)
 
 
 @functools.cache

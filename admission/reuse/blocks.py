@@ -87,7 +87,7 @@ class BlockLedger:
     def block_ids(self, table: BlockTable, position: int) -> list[list[int | None]]:
         """For each group, the blocks with which a request resumes at `position`."""
         return [
-            [None] * span.start + [b and b.block_id for b in blocks[span]]
+            [*[None] * span.start, *(b.block_id if b else None for b in blocks[span])]
             for blocks, span in zip(table, self._spans(position), strict=True)
         ]
 
