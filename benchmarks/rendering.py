@@ -3,16 +3,16 @@
 Both sides are vLLM's real app in this process, on a synthetic engine core that
 replays a real model's scores. So the time is the API server's alone: parsing
 the request, processing the engine's output and writing the response.
+
+`--memory` compares the peaks with the estimates that the host gate works with.
 """
 
 import asyncio
 import functools
 import gc
-import json
 import socket
 import time
-import tracemalloc
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,15 +23,17 @@ import numpy as np
 import torch
 import transformers
 import uvicorn
-from vllm import SamplingParams
-from vllm.sampling_params import RequestOutputKind
 
-from admission.cost.host import host_bytes
-from admission.engine.frontend.state import front_ends
 from benchmarks.harness import Report, Row, Samples, argument_parser, interleave
-from tests.support.synthetic_server import SyntheticServer, synthetic_server
+from tests.support import FLAG, front_end, peaks
+from tests.support.front_end import Send
+from tests.support.synthetic_server import (
+    SAMPLED_AT_ONCE,
+    SyntheticServer,
+    synthetic_server,
+)
 
-MAX_TOP_K = 100
+MAX_TOP_K = 1000
 PROMPT_TOKENS = 500
 ENGLISH = (Path(__file__).parents[1] / "LICENSE").read_text()
 CHINESE = (
@@ -43,11 +45,12 @@ CHINESE = (
     "傍晚收工以后。他把当天的天气和乘客的数目写进一本旧账簿。这样的账簿已经堆满了阁楼。"
 )
 
-Send = Callable[[SyntheticServer], Awaitable[Any]]
+# A case's name, its text, the rows that it makes, and the request.
+Case = tuple[str, "Replay", int, Send]
 
 
 class Replay:
-    """The model's scores for one text, repeated for prompts that repeat it."""
+    """The model's scores for one text, for prompts and answers that repeat it."""
 
     def __init__(self, model: Any, token_ids: list[int]) -> None:
         self.prompt = token_ids[:PROMPT_TOKENS]
@@ -65,51 +68,15 @@ class Replay:
         ids[:, 0] = targets
         return ids, self.logprobs[rows, : top_k + 1], self.ranks[rows]
 
-
-def post(path: str, **body: Any) -> Send:
-    content = json.dumps({"max_tokens": 1, "temperature": 0} | body).encode()
-
-    async def discard(piece: bytes) -> None:
-        pass
-
-    async def send(server: SyntheticServer) -> None:
-        assert (await server.call(path, content, read=discard)).status == 200
-
-    return send
+    def answer(self, prompt: list[int], length: int) -> list[int]:
+        return np.resize(self.ids[:SAMPLED_AT_ONCE, 0], length).tolist()
 
 
-def echo(prompt: list[int], top_k: int, **more: Any) -> Send:
-    """What lm-eval's `local-completions` backend sends, at k=1."""
-    return post("/v1/completions", prompt=[prompt], echo=True, logprobs=top_k, **more)
-
-
-def objects(prompt: list[int], top_k: int, detokenize: bool = True) -> Send:
-    """Results as Python objects, from the same output processor as `LLM`'s."""
-
-    async def send(server: SyntheticServer) -> Any:
-        params = SamplingParams(
-            prompt_logprobs=top_k,
-            max_tokens=1,
-            detokenize=detokenize,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
-        rendered = {"type": "token", "prompt_token_ids": prompt}
-        return [out async for out in server.engine.generate(rendered, params, "0")]
-
-    return send
-
-
-async def microseconds_a_row(server: SyntheticServer, send: Send, calls: int) -> float:
-    kept = []  # as `LLM` keeps a batch's results, for the collector to walk
+async def microseconds_a_row(server: SyntheticServer, send: Send, rows: int) -> float:
     gc.collect()
-    start = time.process_time()
-    for _ in range(calls):
-        # Token texts stay warm, as on a running server. Repairs depend on the
-        # prompt, so remembering them from the same one would be cheating.
-        if front := front_ends.get(server.engine.input_processor):
-            front.token_text.forget_repairs()
-        kept.append(await send(server))
-    return (time.process_time() - start) / calls / PROMPT_TOKENS * 1e6
+    start = time.process_time() - server.core.seconds
+    await send(server)
+    return (time.process_time() - server.core.seconds - start) / rows * 1e6
 
 
 async def longest_health_ms(server: SyntheticServer, prompt: list[int]) -> float:
@@ -139,90 +106,87 @@ async def longest_health_ms(server: SyntheticServer, prompt: list[int]) -> float
         await serving
 
 
-async def peak_mib(server: SyntheticServer, send: Send) -> float:
-    await send(server)
-    tracemalloc.start()
-    await send(server)
-    peak_bytes = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak_bytes / 2**20
+def prompt_cases(texts: dict[str, Replay]) -> Iterator[Case]:
+    for k in 1, 20, 100:
+        for name, text in texts.items():
+            send = front_end.echo(text.prompt, k)
+            yield f"echo, {name}, k={k}", text, PROMPT_TOKENS, send
+        text = texts["English"]
+        send = front_end.prompt_logprobs(text.prompt, k)
+        yield f"prompt_logprobs, k={k}", text, PROMPT_TOKENS, send
+        send = front_end.objects(text.prompt, prompt_logprobs=k)
+        yield f"prompt objects, k={k}", text, PROMPT_TOKENS, send
 
 
-def time_cases(texts: dict[str, Replay], decode: Callable[..., str]) -> Any:
-    english, chinese = texts["English"], texts["Chinese"]
-    chat = [{"role": "user", "content": decode(english.prompt[30:])}]
-    for k in (1, 20, MAX_TOP_K):
-        yield f"echo, k={k}", english, k, echo(english.prompt, k), 0.25
-        yield f"echo, Chinese, k={k}", chinese, k, echo(chinese.prompt, k), 0.25
-        send = post("/v1/completions", prompt=english.prompt, prompt_logprobs=k)
-        yield f"prompt_logprobs, k={k}", english, k, send, 0.25
-        send = post("/v1/chat/completions", messages=chat, prompt_logprobs=k)
-        yield f"chat prompt_logprobs, k={k}", english, k, send, 0.25
-        yield f"objects, k={k}", english, k, objects(english.prompt, k), None
-    yield "objects, no text, k=1", english, 1, objects(english.prompt, 1, False), None
+def sampled_cases(texts: dict[str, Replay]) -> Iterator[Case]:
+    for name, k, rows in ("English", 100, 100), ("Chinese", 100, 100):
+        for route in front_end.SAMPLING_ROUTES:
+            for stream in False, True:
+                case = f"{route}{', streamed' * stream}, {name}, k={k}"
+                yield case, texts[name], rows, front_end.sampled(route, rows, k, stream)
+    for k, rows in (0, 200), (MAX_TOP_K, 20):
+        for stream in False, True:
+            send = front_end.sampled("chat", rows, k, stream)
+            case = f"chat{', streamed' * stream}, English, k={k}"
+            yield case, texts["English"], rows, send
+    send = front_end.objects([1, 2], logprobs=100, max_tokens=100)
+    yield "sampled objects, k=100", texts["English"], 100, send
 
 
-def memory_cases(replay: Replay) -> Any:
-    for k, rows in ((0, 8000), (1, 8000), (20, 4000), (MAX_TOP_K, 2000)):
-        prompt = (replay.prompt * 20)[: rows + 1]
-        yield f"echo, k={k}", echo(prompt, k), host_bytes(rows, k, True)
-        yield f"objects, k={k}", objects(prompt, k), host_bytes(rows, k, False)
-        rows //= 8
-        dumped_bytes = host_bytes(rows, k, True, dumped=True)
-        send = echo(prompt[: rows + 1], k, stream=True)
-        yield f"streamed echo, k={k}", send, dumped_bytes
-        chat = [{"role": "user", "content": "Hello"}]
-        options = {"max_tokens": rows, "logprobs": True, "top_logprobs": k}
-        send = post("/v1/chat/completions", messages=chat, **options)
-        yield f"generated by chat, k={k}", send, dumped_bytes
+def plain_cases(texts: dict[str, Replay]) -> Iterator[Case]:
+    for stream in False, True:
+        send = front_end.sampled("chat", 2000, None, stream)
+        yield f"chat{', streamed' * stream}, no logprobs", texts["English"], 2000, send
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, rounds=3)
-    parser.add_argument("--memory", action="store_true", help="check `host_bytes`")
+    parts = {"prompt": prompt_cases, "sampled": sampled_cases, "plain": plain_cases}
+    parser = argument_parser(__doc__, rounds=3, parts=[*parts, "health"])
+    parser.add_argument("--memory", action="store_true", help="check the estimates")
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    english = Replay(model, tokenizer.encode(" ".join(ENGLISH.split())))
     texts = {
-        name: Replay(model, tokenizer.encode(text))
-        for name, text in (
-            ("English", " ".join(ENGLISH.split())),
-            ("Chinese", CHINESE * 2),
-        )
+        "English": english,
+        "Chinese": Replay(model, tokenizer.encode(CHINESE * 2)),
     }
-    english = texts["English"]
 
     run = asyncio.Runner().run
-    flags = [f"--max-logprobs={MAX_TOP_K}"]
-    stock = run(synthetic_server(MODEL, english, *flags))
-    flags.append("--scheduler-cls=admission.Scheduler")
-    ours = run(synthetic_server(MODEL, english, *flags))
+    flags = f"--max-logprobs={MAX_TOP_K}", "--enable-scale-out"
+    stock = run(synthetic_server(MODEL, english, *flags)).keep_pace()
+    ours = run(synthetic_server(MODEL, english, *flags, FLAG)).keep_pace()
     gc.freeze()  # as `vllm serve` does once it has started
 
-    def compare(case: str, measure: Any, unit: str, at_most: float | None) -> Row:
+    def replay(text: Replay) -> None:
+        for server in ours, stock:
+            server.core.scores, server.core.tokens = text, text.answer
+
+    def compare(case: str, measure: Any, unit: str) -> Row:
         sides = {
             "ours": lambda: run(measure(ours)),
             "stock": lambda: run(measure(stock)),
         }
         taken = interleave(sides, args.rounds)
-        return Row(case, taken["ours"], "stock", taken["stock"], unit, at_most)
+        return Row(case, taken["ours"], "stock", taken["stock"], unit)
 
+    replay(english)
     report = Report("host-memory" if args.memory else "rendering")
     if args.memory:
-        for case, send, estimate_bytes in memory_cases(english):
-            peak, estimate = run(peak_mib(ours, send)), estimate_bytes / 2**20
-            report.add(
-                Row(case, Samples([peak]), "estimate", Samples([estimate]), " MiB", 1)
-            )
+        for name, top_k in peaks.cases():
+            sizes = run(peaks.measure(ours, name, top_k, english.prompt))
+            estimate, peak = (Samples([size / 2**20]) for size in sizes)
+            report.add(Row(f"{name}, k={top_k}", estimate, "the peak", peak, " MiB"))
     else:
-        prompt = (english.prompt * 17)[:8191]
-        health = functools.partial(longest_health_ms, prompt=prompt)
-        report.add(compare("longest /health, 8,191 tokens, k=20", health, " ms", None))
-        for case, replay, top_k, send, at_most in time_cases(texts, tokenizer.decode):
-            ours.core.scores = stock.core.scores = replay
-            calls = max(20 // top_k, 1)
-            cpu = functools.partial(microseconds_a_row, send=send, calls=calls)
-            report.add(compare(case, cpu, " µs a row", at_most))
+        if "health" in args.parts:
+            prompt = (english.prompt * 17)[:8191]
+            health = functools.partial(longest_health_ms, prompt=prompt)
+            report.add(compare("longest /health, 8,191 tokens, k=20", health, " ms"))
+        for part in filter(parts.__contains__, args.parts):
+            for case, text, rows, send in parts[part](texts):
+                replay(text)
+                cpu = functools.partial(microseconds_a_row, send=send, rows=rows)
+                report.add(compare(case, cpu, " µs a row"))
     report.write(args.out)
 
 

@@ -1,151 +1,181 @@
-"""Real servers and the command line: small calls, a huge one, refusals and start-up."""
+"""Real engines and servers: the CPU time that the front end spends on an evaluation.
 
-import itertools
-import os
+The front end is the caller's process with `LLM`, and the API server's with
+`vllm serve`. The engine core has a process of its own and is not counted, so
+the model is tiny. The requests are those that lm-eval makes for 5-shot MMLU.
+"""
+
+import gc
+import random
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import benchmarks.pairs  # noqa: F401  # isort: skip
 import httpx
+import jinja2
+import psutil
+import transformers
 
-from benchmarks.harness import Report, Row, Samples, argument_parser, interleave, timed
-from tests.support import FLAG, model_folder, random_tokens, server
+from benchmarks.harness import Report, Row, argument_parser, interleave
+from benchmarks.tasks import LETTERED, Question, read_questions
+from tests.support import FLAG, engine, guarded, model_folder, server
+from tests.support.engines import OWN_PROCESS
 
-ROUTE = "/v1/completions"
-_seeds = itertools.count()
-
-
-def echo(
-    client: httpx.Client, tokens: int, top_k: int | None, status: int = 200
-) -> float:
-    body = {"prompt": random_tokens(tokens, next(_seeds)), "max_tokens": 1}
-    if top_k is not None:
-        body |= {"echo": True, "logprobs": top_k}
-    reply = client.post(ROUTE, json=body)
-    assert reply.status_code == status, reply.text
-    return reply.elapsed.total_seconds()
+VOCAB_SIZE = 4096
+PROMPTS_A_CALL = 32
+SHOTS = 5
+Prompts = list[list[int]]
 
 
-def calls(report: Report, model: Any, cases: list[tuple[int, int | None, int]]) -> None:
-    flags = "--max-num-batched-tokens=8192", "--max-logprobs=-1"
-    with server(model, *flags) as stock, server(model, *flags, FLAG) as ours:
-        clients = {
-            name: httpx.Client(base_url=running.url, timeout=None)
-            for name, running in (("ours", ours), ("stock", stock))
-        }
-        for client in clients.values():
-            echo(client, 1100, 1)
-        for tokens, top_k, rounds in cases:
-            runs = {
-                name: partial(echo, c, tokens, top_k) for name, c in clients.items()
-            }
-            taken = interleave(runs, rounds, warm_ups=0)
-            asked = "no scoring" if top_k is None else f"echo at k={top_k}"
-            report.add(
-                Row(
-                    f"HTTP, {tokens:,} tokens, {asked}",
-                    taken["ours"],
-                    "stock",
-                    taken["stock"],
-                )
-            )
-        if len(cases) > 1:
-            refusals = Samples(
-                [echo(clients["ours"], 16_000, -1, 400) for _ in range(5)]
-            )
-            report.add(
-                Row(
-                    "HTTP, refusing 16,000 tokens at k=-1",
-                    refusals,
-                    "the limit",
-                    Samples([1] * 5),
-                    at_most=1,
-                )
-            )
+def questions(mmlu: Path | None) -> list[Question]:
+    """The examples, then the questions to score."""
+    if mmlu is not None:
+        splits = (read_questions(mmlu, "anatomy", split) for split in ("dev", "test"))
+        return [question for split in splits for question in split]
+    # About as long as anatomy's, in the licence's words.
+    words = (Path(__file__).parents[1] / "LICENSE").read_text().split()
+    rng = random.Random(0)
+
+    def text(length: int) -> str:
+        return " ".join(rng.choices(words, k=length))
+
+    return [
+        {"question": text(14), "choices": [text(4) for _ in "ABCD"], "answer": 0}
+        for _ in range(SHOTS + 135)
+    ]
 
 
-def http(report: Report, rounds: int) -> None:
-    small = 15 * rounds
-    calls(
-        report,
-        model_folder("wide"),
-        [(20, None, small), (20, 1, small), (700, 5, rounds), (3000, 20, rounds)],
+def prompt_texts(questions: list[Question]) -> list[str]:
+    asked = list(map(jinja2.Template(LETTERED).render, questions))
+    opening = "The following are multiple choice questions (with answers) about "
+    opening += "anatomy.\n\n"
+    for text, question in zip(asked[:SHOTS], questions, strict=False):
+        opening += f"{text} {'ABCD'[question['answer']]}\n\n"
+    return [f"{opening}{text} {letter}" for text in asked[SHOTS:] for letter in "ABCD"]
+
+
+def write_model(folder: Path, texts: list[str]) -> Prompts:
+    """A random model whose tokenizer suits `texts`. Gives them in lm-eval's order."""
+    body = {"hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = model_folder("llama", vocab_size=VOCAB_SIZE, num_hidden_layers=1, **body)
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = tokenizer.train_new_from_iterator(
+        texts, VOCAB_SIZE, show_progress=False
     )
-    # One head, or attention over so long a prompt would hide everything else.
-    shape = {
-        "hidden_size": 32,
-        "num_attention_heads": 1,
-        "num_key_value_heads": 1,
-        "num_hidden_layers": 1,
+    tokenizer.add_tokens([f"<{n}>" for n in range(len(tokenizer), VOCAB_SIZE)])
+    tokenizer.save_pretrained(folder)
+    prompts = tokenizer(texts)["input_ids"]
+    return sorted(prompts, key=lambda prompt: (-len(prompt), prompt))
+
+
+def caller_seconds(llm: Any, prompts: Prompts) -> float:
+    """As lm-eval's `vllm` backend scores `prompts`, and reads each row."""
+    from lm_eval.models.vllm_causallms import VLLM
+    from vllm import SamplingParams
+
+    params = SamplingParams(
+        temperature=0, prompt_logprobs=1, max_tokens=1, detokenize=False
+    )
+    llm.reset_prefix_cache()
+    gc.collect()
+    start = time.process_time()
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    outputs = llm.generate(requests, params, use_tqdm=False)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        VLLM._parse_logprobs(prompt, output, len(prompt) - 1)
+    del outputs
+    return time.process_time() - start
+
+
+def server_seconds(running: Any, prompts: Prompts) -> float:
+    """As lm-eval's `local-completions` backend scores `prompts`."""
+    options = {
+        "echo": True,
+        "logprobs": 1,
+        "max_tokens": 1,
+        "temperature": 0,
+        "seed": 1,
     }
-    model = model_folder(
-        "wide", vocab_size=32_000, max_position_embeddings=140_000, **shape
-    )
-    calls(report, model, [(131_072, 1, 1)])
+    process = psutil.Process(running.pid)
+    with httpx.Client(base_url=running.url, timeout=None) as client:
+        start = sum(process.cpu_times()[:2])
+        for first in range(0, len(prompts), PROMPTS_A_CALL):
+            body = options | {"prompt": prompts[first : first + PROMPTS_A_CALL]}
+            client.post("/v1/completions", json=body).raise_for_status()
+        return sum(process.cpu_times()[:2]) - start
 
 
-def commands(report: Report, rounds: int) -> None:
-    admission = Path(sys.executable).with_name("admission")
-    for arguments in ("plan", model_folder("wide")), ("check", "configs/default.yaml"):
-        run = timed(partial(subprocess.check_output, [admission, *arguments]))
-        taken = Samples([run() for _ in range(rounds)])
-        report.add(
-            Row(
-                f"admission {arguments[0]}",
-                taken,
-                "the limit",
-                Samples([1] * rounds),
-                at_most=1,
-            )
-        )
+def compare(
+    case: str, seconds: Callable[..., float], pair: Any, prompts: Prompts, rounds: int
+) -> Row:
+    for side in pair.values():
+        seconds(side, prompts[:PROMPTS_A_CALL])
+    runs = {name: partial(seconds, side, prompts) for name, side in pair.items()}
+    taken = interleave(runs, rounds, warm_ups=0)
+    case += f", {len(prompts)} prompts, {sum(map(len, prompts)):,} tokens"
+    return Row(case, taken["ours"], "stock", taken["stock"])
 
 
-def start_up(report: Report, rounds: int) -> None:
-    def seconds(scheduler_cls: str | None, cold: bool = False) -> float:
+def offline(model: Path, prompts: Prompts, rounds: int) -> Row:
+    with (
+        engine(model, env=OWN_PROCESS) as stock,
+        guarded(model, env=OWN_PROCESS) as ours,
+    ):
+        gc.unfreeze()  # `engine` freezes the heap, which a user's process does not
+        pair = {"ours": ours, "stock": stock}
+        return compare("the caller's CPU time", caller_seconds, pair, prompts, rounds)
+
+
+def http(model: Path, prompts: Prompts, rounds: int) -> Row:
+    with server(model) as stock, server(model, FLAG) as ours:
+        pair = {"ours": ours, "stock": stock}
+        return compare("the server's CPU time", server_seconds, pair, prompts, rounds)
+
+
+def start_up(model: Path, prompts: Prompts, rounds: int) -> Row:
+    def seconds(scheduler_cls: str | None) -> float:
         program = f"""
-import time, vllm
+import time
 from vllm import LLM
 start = time.perf_counter()
-LLM({str(model_folder("wide"))!r}, scheduler_cls={scheduler_cls!r})
+LLM({str(model)!r}, scheduler_cls={scheduler_cls!r})
 print(time.perf_counter() - start)
 """
-        with tempfile.TemporaryDirectory() as empty:
-            env = os.environ | ({"TORCHINDUCTOR_CACHE_DIR": empty} if cold else {})
-            text = subprocess.check_output(
-                [sys.executable, "-c", program], env=env, stderr=subprocess.DEVNULL
-            )
-        return float(text.split()[-1])
+        command = [sys.executable, "-c", program]
+        printed = subprocess.check_output(command, stderr=subprocess.DEVNULL)
+        return float(printed.split()[-1])
 
     runs = {
+        "ours": partial(seconds, "admission.Scheduler"),
         "stock": partial(seconds, None),
-        "cold": partial(seconds, "admission.Scheduler", cold=True),
-        "warm": partial(seconds, "admission.Scheduler"),
     }
     taken = interleave(runs, rounds, warm_ups=0)
-    for name, limit in ("cold", 20), ("warm", 3):
-        pairs = zip(taken[name].values, taken["stock"].values, strict=True)
-        added = Samples([ours - stock for ours, stock in pairs])
-        report.add(
-            Row(
-                f"start-up added, {name}",
-                added,
-                "the limit",
-                Samples([limit] * rounds),
-                at_most=1,
-            )
-        )
+    return Row("starting `LLM`", taken["ours"], "stock", taken["stock"])
 
 
 def main() -> None:
-    parts = {"http": http, "commands": commands, "start-up": start_up}
-    args = argument_parser(__doc__, rounds=3, parts=list(parts)).parse_args()
+    parts = {"offline": offline, "http": http, "start-up": start_up}
+    parser = argument_parser(__doc__, rounds=3, parts=list(parts))
+    parser.set_defaults(parts=["offline", "http"])
+    parser.add_argument(
+        "--mmlu",
+        type=Path,
+        help="a folder with MMLU's files; without it, questions are made up",
+    )
+    args = parser.parse_args()
     report = Report("serving")
-    for name in args.parts:
-        parts[name](report, args.rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = write_model(Path(folder), prompt_texts(questions(args.mmlu)))
+        for name in args.parts:
+            report.add(parts[name](Path(folder), prompts, args.rounds))
     report.write(args.out)
 
 

@@ -1,43 +1,87 @@
 """Host memory that logprobs take, from their shape and the form that they are in.
 
-The constants are peaks measured by `python -m benchmarks.rendering --memory`,
-rounded up. An entry is one token's score in one row.
+An entry is one token's score in one row. The constants are the peaks that
+`python -m benchmarks.rendering --memory` measures, plus about a fifth: room for
+the allocator's rounding, and for tokens with longer texts than English has.
 """
 
-from typing import NamedTuple
+import functools
+import sys
+from dataclasses import dataclass
 
 from admission.cost.scoring import result_bytes
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True)
+class Form:
     row_bytes: int
     entry_bytes: int
+    # More for each entry, but only while a prompt's rows are put in this form.
+    passing_entry_bytes: int = 0
 
     def size(self, rows: int, entries_a_row: int) -> int:
         return rows * (self.row_bytes + entries_a_row * self.entry_bytes)
 
 
-# A dict a row and a `Logprob` an entry, beside the engine's arrays.
-OBJECTS = Form(row_bytes=220, entry_bytes=200)
+class _Objects(Form):
+    def size(self, rows: int, entries_a_row: int) -> int:
+        # Python shares the integers up to 256. A higher rank is one more object.
+        ranks_bytes = 32 * max(entries_a_row - 256, 0)
+        row_bytes = _dict_bytes(entries_a_row) + ranks_bytes
+        return super().size(rows, entries_a_row) + rows * row_bytes
+
+
+@functools.lru_cache
+def _dict_bytes(entries: int) -> int:
+    """A dict doubles as it grows, so its size is no straight line."""
+    return sys.getsizeof(dict.fromkeys(range(entries)))
+
+
+# Results in Python.
+
+# A dict a row and a `Logprob` an entry, made from the engine's arrays.
+OBJECTS = _Objects(row_bytes=56, entry_bytes=132, passing_entry_bytes=9)
 # `flat_logprobs`: columns of ids and logprobs, and then a list of texts too.
-FLAT = Form(row_bytes=24, entry_bytes=12)
-FLAT_DECODED = Form(row_bytes=24, entry_bytes=24)
-# The arrays and the response's text, which `echo` makes hold each entry twice.
-WRITTEN = Form(row_bytes=250, entry_bytes=160)
-# Generated rows: their arrays, and their text unless a stream has sent it.
-SAMPLED_WRITTEN = Form(row_bytes=400, entry_bytes=160)
-SAMPLED_STREAMED = Form(row_bytes=400, entry_bytes=12)
-# The objects, pydantic's models of them, their dump and two copies of the text.
-DUMPED = Form(row_bytes=1300, entry_bytes=1300)
-# `prompt_logprob_token_ids`: the ids and their scores, and over HTTP their base64.
-GIVEN = Form(row_bytes=0, entry_bytes=12)
-GIVEN_ENCODED = Form(row_bytes=0, entry_bytes=32)
+FLAT = Form(row_bytes=24, entry_bytes=9, passing_entry_bytes=9)
+FLAT_DECODED = Form(row_bytes=24, entry_bytes=19, passing_entry_bytes=18)
+# The same for generated rows, whose columns are copied as they grow.
+SAMPLED_FLAT = Form(row_bytes=64, entry_bytes=13)
+SAMPLED_FLAT_DECODED = Form(row_bytes=84, entry_bytes=22)
+# `prompt_logprob_token_ids`: the ids as an array, their scores, and a copy to send.
+GIVEN = Form(row_bytes=12, entry_bytes=9, passing_entry_bytes=5)
+
+# A prompt's rows over HTTP: their arrays and their JSON.
+
+# The `prompt_logprobs` field.
+PROMPT_JSON = Form(row_bytes=80, entry_bytes=110)
+# With `echo`, a completion has each entry in its `logprobs` field as well.
+ECHO_JSON = Form(row_bytes=125, entry_bytes=144)
+# A stream has only the `logprobs` field, and sends one prompt at a time.
+ECHO_EVENT = Form(row_bytes=180, entry_bytes=9, passing_entry_bytes=36)
+# The ids as the request's JSON gave them, and the scores' base64.
+GIVEN_JSON = Form(row_bytes=220, entry_bytes=70)
+
+# Generated rows over HTTP.
+
+# Kept as bytes while the request runs. A stream needs no more.
+PACKED = Form(row_bytes=450, entry_bytes=10)
+# Joined into arrays at the end, which then make way for one of the next three.
+STACKED = Form(row_bytes=450, entry_bytes=18)
+COMPLETION_JSON = Form(row_bytes=140, entry_bytes=44)
+CHAT_JSON = Form(row_bytes=140, entry_bytes=100)
+TOKENS_JSON = Form(row_bytes=200, entry_bytes=92)
+# A stream from `/v1/responses` ends with events that hold all its rows again.
+RESPONSE_EVENTS = Form(row_bytes=5600, entry_bytes=102)
+
+# Rows that the plugin does not write: vLLM's objects, pydantic's models of them,
+# their dump, and two copies of the text.
+PROMPT_DUMPED = Form(row_bytes=1000, entry_bytes=1100)
+SAMPLED_DUMPED = Form(row_bytes=2800, entry_bytes=1600)
 
 
-def host_bytes(rows: int, top_k: int, http: bool, *, dumped: bool = False) -> int:
-    """The front end's peak for a prompt's logprobs, asked for in the usual way."""
-    form = OBJECTS if not http else DUMPED if dumped else WRITTEN
-    return form.size(rows, top_k + 1)
+def host_bytes(rows: int, top_k: int, http: bool) -> int:
+    """The front end's peak for a prompt's logprobs, asked for as lm-eval does."""
+    return (ECHO_JSON if http else OBJECTS).size(rows, top_k + 1)
 
 
 def engine_host_bytes(rows: int, top_k: int) -> int:

@@ -48,6 +48,11 @@ def spy_on(owner, name):
     )
 
 
+def distinct_scores(targets, top_k):
+    ids, logprobs, ranks = awkward_scores(targets, top_k)
+    return ids, -np.arange(logprobs.size, dtype=np.float32).reshape(ids.shape), ranks
+
+
 def assert_same(run, ours, stock, path, body, *, written=True):
     """`written` means by the plugin, with no `Logprob` made for any entry."""
     expected = run(stock.call(path, body))
@@ -100,7 +105,7 @@ def test_completions(run, ours, stock, change):
         {"logprobs": 5, "max_tokens": 60},
         {"logprobs": 5, "max_tokens": 9, "return_tokens_as_token_ids": True},
         {"logprobs": 5, "max_tokens": 9, "return_token_ids": True},
-        {"logprobs": 0, "max_tokens": 60, "echo": False, "stop": "世界"},
+        {"logprobs": 8, "max_tokens": 60, "echo": False, "stop": "世界"},
         {"logprobs": 100, "max_tokens": 60, "echo": False, "n": 2},
     ],
     ids=lambda change: str(change)[:50],
@@ -124,19 +129,53 @@ def test_a_stream_whose_reader_is_behind(run, ours, stock):
 @pytest.mark.parametrize(
     "change",
     [
-        {},
-        {"top_logprobs": 0},
-        {"top_logprobs": 1, "n": 2},
+        {"top_logprobs": 8, "n": 2},
         {"top_logprobs": 100, "max_tokens": 60},
         {"top_logprobs": -1, "max_tokens": 3},
-        {"top_logprobs": 5, "return_tokens_as_token_ids": True},
-        {"logprob_token_ids": [7, 8]},
+        {"top_logprobs": 9, "return_tokens_as_token_ids": True},
+        {"logprob_token_ids": IDS[:10]},
     ],
     ids=str,
 )
 def test_chat(run, ours, stock, change, stream):
     body = CHAT | {"logprobs": True, "stream": stream} | change
     assert_same(run, ours, stock, "/v1/chat/completions", body)
+
+
+@STREAMS
+@pytest.mark.parametrize("top_k", [None, 0, 1])
+def test_chat_with_few_entries(run, ours, stock, top_k, stream):
+    body = CHAT | {"logprobs": True, "top_logprobs": top_k, "stream": stream}
+    assert_same(run, ours, stock, "/v1/chat/completions", body, written=not stream)
+
+
+@pytest.mark.parametrize("body", [ECHO, CHAT | {"logprobs": True, "top_logprobs": 5}])
+def test_invocations(run, ours, stock, body):
+    assert_same(run, ours, stock, "/invocations", body)
+
+
+def test_beam_search(run, ours, stock):
+    body = {"prompt": TEXT, "use_beam_search": True, "n": 2, "logprobs": 2}
+    with (
+        mock.patch.object(ours.core, "scores", distinct_scores),
+        mock.patch.object(stock.core, "scores", distinct_scores),
+    ):
+        assert_same(run, ours, stock, ROUTE, body | {"max_tokens": 3}, written=False)
+
+
+def test_an_infinite_logit_is_left_to_vllm(run, ours, stock):
+    def scores(targets, top_k):
+        ids, logprobs, ranks = distinct_scores(targets, top_k)
+        if len(targets) == 3:  # the generated rows
+            logprobs[:, -1] = np.inf
+        return ids, logprobs, ranks
+
+    body = ECHO | {"stream": True, "logprobs": 9, "max_tokens": 3}
+    with (
+        mock.patch.object(ours.core, "scores", scores),
+        mock.patch.object(stock.core, "scores", scores),
+    ):
+        assert_same(run, ours, stock, ROUTE, body, written=False)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +214,7 @@ def test_a_stored_response_keeps_its_logprobs(run, ours):
 @pytest.mark.parametrize("mode", ["tokens", "text"])
 @pytest.mark.parametrize(
     "params",
-    [{"logprobs": 20}, {"logprobs": 0, "n": 2}, {"logprobs": 2, "prompt_logprobs": 1}],
+    [{"logprobs": 20}, {"logprobs": 8, "n": 2}, {"logprobs": 2, "prompt_logprobs": 1}],
     ids=str,
 )
 def test_token_route(run, ours, stock, params, mode, stream):
@@ -197,6 +236,16 @@ def test_token_route(run, ours, stock, params, mode, stream):
 def test_token_route_s_prompt_logprobs(run, ours, stock, params):
     body = {"token_ids": IDS, "sampling_params": {"max_tokens": 3, **params}}
     assert_same(run, ours, stock, "/inference/v1/generate", body)
+
+
+def test_token_route_s_flat_prompt_logprobs(run, ours, stock):
+    params = {"prompt_logprobs": 5, "prompt_logprob_start": 2, "flat_logprobs": True}
+    body = {"token_ids": IDS, "sampling_params": {"max_tokens": 3, **params}}
+    with (
+        mock.patch.object(ours.core, "scores", distinct_scores),
+        mock.patch.object(stock.core, "scores", distinct_scores),
+    ):
+        assert_same(run, ours, stock, "/inference/v1/generate", body)
 
 
 def test_tokens_as_ids_by_the_server_s_flag(run, serve):

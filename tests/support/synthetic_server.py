@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -22,13 +23,22 @@ from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 # Ids, logprobs and ranks for rows with these targets, each with k more entries.
 Scores = Callable[[list[int], int], tuple[np.ndarray, np.ndarray, np.ndarray]]
+# How many generated tokens `Scores` is asked for at a time.
+SAMPLED_AT_ONCE = 100
+
+
+def prompt_again(prompt: list[int], length: int) -> list[int]:
+    return np.resize(prompt, length).tolist()
 
 
 class SyntheticCore:
-    """Answers each request at once, generating its prompt's tokens over again."""
+    """Answers each request at once, with the tokens that `tokens` gives."""
 
     def __init__(self, scores: Scores, vllm_config: Any) -> None:
         self.scores = scores
+        self.tokens = prompt_again
+        # The CPU time spent on making up answers.
+        self.seconds = 0.0
         self.vllm_config = vllm_config
         self.vocab_size = vllm_config.model_config.get_vocab_size()
         self.client_index = 0
@@ -36,7 +46,9 @@ class SyntheticCore:
         self.engine_ranks_managed = [0]
         self.added: list[Any] = []
         self.aborted: list[str] = []
-        self.outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
+        # One step's outputs, or a whole answer's, made as the server asks for them.
+        self.outputs: asyncio.Queue[Any] = asyncio.Queue()
+        self._answering: Iterator[EngineCoreOutputs] = iter(())
         # Otherwise requests stay in `added` until `answer` is called.
         self.answers_at_once = True
         # Says whether the server has yet to take the last step's outputs. While it
@@ -44,25 +56,36 @@ class SyntheticCore:
         self.is_behind: Callable[[], bool] = lambda: False
 
     def answer(self, request: Any) -> None:
+        self.outputs.put_nowait(self._steps(request))
+
+    def _steps(self, request: Any) -> Iterator[EngineCoreOutputs]:
         params, prompt = request.sampling_params, list(request.prompt_token_ids)
-        for step in range(params.max_tokens):
-            token = prompt[step % len(prompt)]
+        tokens = self.tokens(prompt, params.max_tokens)
+        for step, token in enumerate(tokens):
             output = EngineCoreOutput(request.request_id, [token])
             if step == 0 and params.prompt_logprobs is not None:
                 targets = prompt[1 + (params.prompt_logprob_start or 0) :]
                 arrays = self._rows(targets, params.prompt_logprobs)
                 tensors = LogprobsTensors(*map(torch.from_numpy, arrays))
                 output.new_prompt_logprobs_tensors = tensors
+            if step == 0 and params.prompt_logprob_token_ids is not None:
+                shape = params.prompt_logprob_token_ids.shape
+                scores = np.full(shape, -1.0, np.float32)
+                output.prompt_token_id_logprobs = torch.from_numpy(scores)
             if step == params.max_tokens - 1:
                 output.finish_reason = FinishReason.LENGTH
             batch = EngineCoreOutputs(outputs=[output])
             if params.num_logprobs is not None:
-                rows = LogprobsLists(*self._rows([token], params.num_logprobs), [0, 1])
+                row = step % SAMPLED_AT_ONCE
+                if row == 0:
+                    ahead = tokens[step : step + SAMPLED_AT_ONCE]
+                    sampled = self._rows(ahead, params.num_logprobs)
+                rows = LogprobsLists(*(a[row : row + 1] for a in sampled), [0, 1])
                 if hasattr(batch, "packed_logprobs"):
                     batch.packed_logprobs = rows
                 else:  # vLLM 0.35
                     output.new_logprobs = rows
-            self.outputs.put_nowait(batch)
+            yield batch
 
     def _rows(self, targets: list[int], top_k: int) -> tuple[np.ndarray, ...]:
         return self.scores(targets, self.vocab_size if top_k == -1 else top_k)
@@ -79,7 +102,16 @@ class SyntheticCore:
     async def get_output_async(self) -> EngineCoreOutputs:
         while self.is_behind():
             await asyncio.sleep(0)
-        return await self.outputs.get()
+        while True:
+            start = time.process_time()
+            outputs = next(self._answering, None)
+            self.seconds += time.process_time() - start
+            if outputs is not None:
+                return outputs
+            queued = await self.outputs.get()
+            if isinstance(queued, EngineCoreOutputs):
+                return queued
+            self._answering = queued
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return ("generate",)

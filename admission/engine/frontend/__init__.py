@@ -39,6 +39,5 @@ def _install_http() -> None:
     # Not sooner: `LLM` has no need of vLLM's HTTP stack.
     from admission.engine.frontend import app, routes
 
-    # In this order, so that the middleware that writes responses is the inner one.
     app.install()
     routes.install()

@@ -9,6 +9,7 @@ from vllm.entrypoints.launchers import app as launcher
 from vllm.entrypoints.serve.engine.serving import BaseServing
 
 from admission.engine.frontend.exchange import ExchangeMiddleware, current_exchange
+from admission.engine.frontend.middleware import CallMiddleware
 from admission.engine.frontend.scores import route
 from admission.engine.patches import wrap
 
@@ -23,6 +24,8 @@ def extend_app(original: Callable[..., None], args: Any, app: Any, *rest: Any) -
     app.include_router(route.router)
     # Inside vLLM's and the user's middleware, which may run the app in another task.
     app.user_middleware.append(Middleware(ExchangeMiddleware))
+    # Innermost, so that no other middleware ever sees a stand-in.
+    app.user_middleware.append(Middleware(CallMiddleware))
 
 
 def note_user(original: Callable[..., Any], serving: Any, request: Any) -> Any:

@@ -6,7 +6,8 @@ finds each mark, and replaces the JSON object around it with the real text.
 """
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -18,14 +19,21 @@ from admission.engine.frontend.segments import Segment, SegmentTree
 # Is given the stand-in's JSON, and gives the text that replaces it.
 Write = Callable[[bytes], Iterable[bytes]]
 
+COMPLETIONS = "/v1/completions"
+INVOCATIONS = "/invocations"  # SageMaker's way to reach completions and chat
+RESPONSES = "/v1/responses"
 # Routes that do nothing with logprobs but send them as JSON.
 WRITTEN_ROUTES = {
+    COMPLETIONS,
+    INVOCATIONS,
+    RESPONSES,
     "/inference/v1/generate",
     "/v1/chat/completions",
     "/v1/chat/completions/batch",
-    "/v1/completions",
-    "/v1/responses",
 }
+
+# An event with fewer entries costs less in vLLM's objects than as a stand-in.
+_LEAST_STREAMED_TOP_K = 8
 
 # A mark is the tag and a serial number, all digits so that it can be an id or a
 # text. The tag is never sent, so no client's text can pass for a mark.
@@ -39,7 +47,7 @@ _PROMPT_OPENING, _PROMPT_CLOSING = b'[{"0":', b"}]"
 class Body:
     """The stand-ins of one HTTP response, or of one stream of events."""
 
-    def __init__(self, streamed: bool = False) -> None:
+    def __init__(self, streamed: bool) -> None:
         self.streamed = streamed
         self.encode = spelling.encode_event if streamed else spelling.encode_whole
         self.writes: dict[int, Write] = {}
@@ -77,22 +85,35 @@ class Body:
         yield dumped[done:]
 
 
-def body_for(route: str | None, params: SamplingParams) -> Body | None:
-    """A `Body` if the plugin can write the logprobs that this route sends."""
-    kind = params.output_kind
+def route_of(scope: Mapping[str, Any]) -> str | None:
+    return getattr(scope.get("route"), "path", None)
+
+
+def body_for(scope: Mapping[str, Any], params: SamplingParams) -> Body | None:
+    """A `Body` if the plugin is to write the logprobs of this HTTP request."""
+    route, kind = route_of(scope), params.output_kind
     if route not in WRITTEN_ROUTES or kind == RequestOutputKind.CUMULATIVE:
         return None
-    return Body(streamed=kind == RequestOutputKind.DELTA)
+    streamed = kind == RequestOutputKind.DELTA
+    if route == RESPONSES:
+        serving = scope["app"].state.openai_serving_responses
+        # A stored response is sent again by another route. Harmony has its own bytes.
+        return None if serving.enable_store or serving.use_harmony else Body(streamed)
+    narrow = 0 <= (params.num_logprobs or 0) < _LEAST_STREAMED_TOP_K
+    if streamed and narrow and params.prompt_logprobs is None:
+        return None
+    return Body(streamed)
 
 
 class PromptStandIn(dict[int, Logprob]):
     """The one position that vLLM sees in place of a prompt's logprobs."""
 
-    def __init__(self, body: Body, rows: Rows, unscored: int) -> None:
+    def __init__(self, body: Body, rows: Rows, unscored: int, flat: bool) -> None:
         self.body = body
         self.last_segment = last = body.add_prompt(rows)
         self.scored = len(rows)
         self.unscored = unscored
         if not body.streamed:  # no stream has a `prompt_logprobs` field
-            mark = body.mark(lambda _: writer.prompt_logprobs(last, unscored))
+            empty = [b"{}" if flat else b"null"] * unscored
+            mark = body.mark(lambda _: writer.prompt_logprobs(empty, last))
             self[0] = Logprob(0.0, None, mark)

@@ -32,6 +32,8 @@ class Call:
     body: Body | None = None
     # Hashes of the multimodal items that the engine has yet to see.
     media: list[str] = field(default_factory=list)
+    # The most that one request takes for a moment beyond what it keeps.
+    passing_bytes: int = 0
 
     # What the host gate reads and writes.
     needed_bytes: int = 0

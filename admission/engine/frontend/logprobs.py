@@ -4,18 +4,18 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from vllm.logprobs import Logprob
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from admission.engine.frontend import spelling
 from admission.engine.frontend.body import Body, PromptStandIn
-from admission.engine.frontend.rows import Rows
+from admission.engine.frontend.rows import SLICE_ENTRIES, Rows
 from admission.engine.frontend.sampled import Generation
 from admission.engine.frontend.token_text import CONTEXT_TOKENS, TokenText
+from admission.engine.frontend.writer import Entry
 
-SEAMS = (
-    "vllm.v1.engine.logprobs:LogprobsProcessor._append_rows",
-    "vllm.v1.engine.logprobs:LogprobsProcessor._decode_rows",
-    "vllm.v1.engine.logprobs:LogprobsProcessor._get_sampled_context_ids",
+# Whether vLLM's `Logprob` has just the fields that the plugin fills in.
+KNOWN_ENTRIES = Entry.__struct_fields__ == tuple(
+    field.name for field in dataclasses.fields(Logprob)
 )
 
 _FIELDS = [field.name for field in dataclasses.fields(LogprobsProcessor)]
@@ -49,20 +49,22 @@ class BulkLogprobs(LogprobsProcessor):
         ranks: np.ndarray,
         detokenize: bool,
     ) -> None:
-        if num_logprobs != -1:
-            token_ids = token_ids[:, : num_logprobs + 1]
-            logprobs = logprobs[:, : num_logprobs + 1]
-        # Not a list means `flat_logprobs`, which has no objects to save.
-        if isinstance(container, list) and token_ids.size:
-            if self._generation is not None and container is self.logprobs:
+        # `flat_logprobs` are arrays already, and vLLM can write sampled ones itself.
+        flat, sampled = not isinstance(container, list), container is self.logprobs
+        if token_ids.size and not (flat and sampled):
+            if num_logprobs != -1:
+                token_ids = token_ids[:, : num_logprobs + 1]
+                logprobs = logprobs[:, : num_logprobs + 1]
+            if sampled and self._generation is not None:
                 container += self._generation.pack(token_ids, logprobs, ranks)
                 return
             token_text = self._token_text if detokenize else None
             rows = Rows(token_ids, logprobs, ranks, token_text)
             if self._body is not None and self._is_whole_prompt(container, rows):
-                container[:] = [PromptStandIn(self._body, rows, len(container))]
+                stand_in = PromptStandIn(self._body, rows, len(container), flat)
+                self.prompt_logprobs = [stand_in]
                 return
-            if token_ids.size >= _BULK_ENTRIES:
+            if not flat and token_ids.size >= _BULK_ENTRIES:
                 rows.before = tuple(self._context(container))
                 container += rows.objects()
                 return
@@ -72,17 +74,22 @@ class BulkLogprobs(LogprobsProcessor):
 
     def _decode_rows(self, token_ids: np.ndarray, logprobs_source: Any) -> list[str]:
         assert self._token_text is not None
-        ids, width = token_ids.ravel().tolist(), token_ids.shape[1]
-        return self._token_text.texts(ids, width, self._context(logprobs_source))
+        before, texts = self._context(logprobs_source), []
+        count, width = token_ids.shape
+        step = max(SLICE_ENTRIES // width, 1)
+        for start in range(0, count, step):
+            ids = token_ids[start : start + step].ravel().tolist()
+            texts += self._token_text.texts(ids, width, before)
+            before = (before + ids[::width])[-CONTEXT_TOKENS:]
+        return texts
 
     def _context(self, container: Any) -> list[int]:
         return self._get_sampled_context_ids(container, CONTEXT_TOKENS)
 
-    def _is_whole_prompt(self, unscored: list[Any], rows: Rows) -> bool:
-        """Whether `rows` are all the rest of the prompt, and can be written."""
+    def _is_whole_prompt(self, unscored: Any, rows: Rows) -> bool:
+        """Whether `rows` are all the rest of the prompt."""
         return (
             len(unscored) > 0
             and not any(unscored)
             and rows.token_ids[:, 0].tolist() == self._prompt_token_ids[len(unscored) :]
-            and spelling.can_write(rows)
         )

@@ -55,8 +55,7 @@ def generate_in_a_call(
         if decoder_input.get("prompt_echo_mask") is not None:
             call.body = None
         elif exchange and not call.request_ids:
-            route = getattr(exchange.scope.get("route"), "path", None)
-            call.body = body_for(route, params)
+            call.body = body_for(exchange.scope, params)
         size_bytes = pricing.request_bytes(call, params, _length(decoder_input))
         call.media += _media(decoder_input)
     call.add(request_id, size_bytes)

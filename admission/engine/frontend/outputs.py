@@ -1,30 +1,22 @@
 """The output processor's patches: cheap logprobs, growing results and failures."""
 
 import copy
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from vllm.logprobs import Logprob
 from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from admission.engine.frontend.calls import current_call, nan_error
-from admission.engine.frontend.logprobs import BulkLogprobs
+from admission.engine.frontend.logprobs import KNOWN_ENTRIES, BulkLogprobs
 from admission.engine.frontend.pricing import Meter, wants_logprobs
 from admission.engine.frontend.scores.parts import PartLogprobs, take_part
 from admission.engine.frontend.state import FrontEnd, front_ends
-from admission.engine.frontend.writer import Entry
 from admission.engine.messages import ERROR_PREFIX
 from admission.engine.patches import wrap
-
-_KNOWN_ENTRIES = (
-    tuple(field.name for field in dataclasses.fields(Logprob))
-    == Entry.__struct_fields__
-)
 
 
 def install() -> None:
@@ -55,7 +47,7 @@ def equip_request(
     call, stock = current_call.get(), state.logprobs_processor
     if call is not None and not front.offline:
         state.admission_meter = Meter.start(call, params, state.prompt_len)
-    if front.enforcing and _KNOWN_ENTRIES and type(stock) is LogprobsProcessor:
+    if front.enforcing and KNOWN_ENTRIES and type(stock) is LogprobsProcessor:
         state.logprobs_processor = BulkLogprobs(
             stock, front.token_text, call.body if call else None, state.prompt_token_ids
         )

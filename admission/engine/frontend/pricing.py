@@ -6,8 +6,12 @@ from vllm.outputs import RequestError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from admission.cost import host
+from admission.engine.frontend.body import COMPLETIONS, INVOCATIONS, RESPONSES, route_of
 from admission.engine.frontend.calls import Call
+from admission.engine.frontend.exchange import current_exchange
 from admission.engine.frontend.recompute import scores_prompt
+
+_ECHOING_ROUTES = COMPLETIONS, INVOCATIONS
 
 
 def wants_logprobs(params: SamplingParams) -> bool:
@@ -18,13 +22,15 @@ def request_bytes(call: Call, params: SamplingParams, prompt_len: int) -> int:
     """What the request is sure to take. A `Meter` charges the rest as it comes."""
     rows = max(prompt_len - 1 - (params.prompt_logprob_start or 0), 0)
     size = _sure_rows(call, params, prompt_len) * _generated_row_bytes(call, params)
+    forms = []
     if params.prompt_logprobs is not None:
-        width = _width(call, params.prompt_logprobs)
-        size += _prompt_form(call, params).size(rows, width)
-    if params.prompt_logprob_token_ids is not None:
-        form = host.GIVEN_ENCODED if call.http else host.GIVEN
-        size += form.size(rows, _num_given(params.prompt_logprob_token_ids))
-    return params.n * size
+        forms.append((_prompt_form(call, params), _width(call, params.prompt_logprobs)))
+    if (given_ids := params.prompt_logprob_token_ids) is not None:
+        form = host.GIVEN_JSON if call.http else host.GIVEN
+        forms.append((form, _num_given(given_ids)))
+    size += sum(form.size(rows, width) for form, width in forms)
+    passing_row_bytes = sum(form.passing_entry_bytes * width for form, width in forms)
+    return params.n * size + _add_passing(call, rows, passing_row_bytes)
 
 
 @dataclass
@@ -49,30 +55,60 @@ class Meter:
         return self.call.charge()
 
 
-def _kept_form(params: SamplingParams) -> host.Form:
-    """How vLLM keeps rows that nothing turns into JSON."""
-    if not params.flat_logprobs:
-        return host.OBJECTS
-    return host.FLAT_DECODED if params.detokenize else host.FLAT
+def _add_passing(call: Call, rows: int, row_bytes: int) -> int:
+    """How much more the call needs for a moment, now that it has these rows too.
+
+    The engine's arrays last only until they are converted. What arrives together
+    is one long prompt, or a step's worth of short ones.
+    """
+    step_rows = call.front.vllm_config.scheduler_config.max_num_batched_tokens
+    before, own = call.passing_bytes, rows * row_bytes
+    call.passing_bytes = max(before, own, min(before + own, step_rows * row_bytes))
+    return call.passing_bytes - before
 
 
 def _prompt_form(call: Call, params: SamplingParams) -> host.Form:
     if not call.http:
-        return _kept_form(params)
-    return host.DUMPED if call.body is None or params.flat_logprobs else host.WRITTEN
+        flat = host.FLAT_DECODED if params.detokenize else host.FLAT
+        return flat if params.flat_logprobs else host.OBJECTS
+    if call.body is None:
+        return host.PROMPT_DUMPED
+    if call.body.streamed:
+        return host.ECHO_EVENT
+    may_echo = params.num_logprobs is not None and _route() in _ECHOING_ROUTES
+    return host.ECHO_JSON if may_echo else host.PROMPT_JSON
 
 
 def _generated_row_bytes(call: Call, params: SamplingParams) -> int:
     if params.num_logprobs is None:
         return 0
+    width = _width(call, params.num_logprobs)
+    return max(form.size(1, width) for form in _generated_forms(call, params))
+
+
+def _generated_forms(call: Call, params: SamplingParams) -> list[host.Form]:
+    """The forms that a request's generated rows take, one after the other."""
     streamed = params.output_kind == RequestOutputKind.DELTA
-    if not call.http or (streamed and call.body is None):
-        form = _kept_form(params)
-    elif streamed:
-        form = host.SAMPLED_STREAMED
+    decoded = params.detokenize and params._detokenize_logprobs
+    if params.flat_logprobs:
+        kept = host.SAMPLED_FLAT_DECODED if decoded else host.SAMPLED_FLAT
     else:
-        form = host.DUMPED if call.body is None else host.SAMPLED_WRITTEN
-    return form.size(1, _width(call, params.num_logprobs))
+        kept = host.OBJECTS if call.body is None else host.PACKED
+    if not call.http or (streamed and _route() != RESPONSES):
+        return [kept]
+    if params.flat_logprobs and not params._detokenize_logprobs:
+        return [host.TOKENS_JSON]  # vLLM writes these from arrays itself
+    if kept is not host.PACKED:
+        return [host.SAMPLED_DUMPED]
+    if streamed:
+        return [host.RESPONSE_EVENTS]
+    text = host.COMPLETION_JSON if _route() == COMPLETIONS else host.CHAT_JSON
+    return [host.STACKED, text]
+
+
+def _route() -> str | None:
+    exchange = current_exchange.get()
+    return None if exchange is None else route_of(exchange.scope)
 
 
 def _sure_rows(call: Call, params: SamplingParams, prompt_len: int) -> int:

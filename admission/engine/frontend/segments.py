@@ -17,7 +17,8 @@ class Segment:
     parent: "Segment | None" = None
     # The rows' ids, logprobs and ranks, for comparing.
     record: bytes = b""
-    # The rows' JSON, once written, by the form that it takes.
+    shared: bool = False
+    # If it is shared: the rows' JSON once written, by the form that it takes.
     written: dict[Hashable, Any] = field(default_factory=dict)
 
     def path(self) -> list["Segment"]:
@@ -51,9 +52,11 @@ class SegmentTree:
             if child is None:
                 rest = rows.part(offset // row_bytes)
                 child = self._children[key] = Segment(rest, parent, record[offset:])
-            elif not record.startswith(child.record, offset):
-                shared = _common_bytes(child.record, record[offset:]) // row_bytes
-                child = self._children[key] = self._split(child, shared, row_bytes)
+                return child
+            if not record.startswith(child.record, offset):
+                same = _common_bytes(child.record, record[offset:]) // row_bytes
+                child = self._children[key] = self._split(child, same, row_bytes)
+            child.shared = True
             parent, offset = child, offset + len(child.record)
             if offset == len(record):
                 return child

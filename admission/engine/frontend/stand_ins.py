@@ -26,17 +26,7 @@ from admission.engine.frontend.body import WRITTEN_ROUTES, Body, PromptStandIn
 from admission.engine.frontend.rows import Rows
 from admission.engine.frontend.sampled import rows_of
 from admission.engine.frontend.segments import Segment
-from admission.engine.seams import wrap
-
-_OPENAI = "vllm.entrypoints.openai"
-_TOKENS = "vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens"
-SEAMS = (
-    f"{_OPENAI}.chat_completion.serving:OpenAIServingChat._create_chat_logprobs",
-    f"{_OPENAI}.completion.serving:OpenAIServingCompletion._create_completion_logprobs",
-    f"{_OPENAI}.responses.serving:OpenAIServingResponses._create_response_logprobs",
-    f"{_TOKENS}._create_text_logprobs",
-    f"{_TOKENS}._create_tokens_logprobs",
-)
+from admission.engine.patches import wrap
 
 _TOP = ("top_logprobs",)
 # The fields that the writers take vLLM's models to have.
@@ -135,9 +125,6 @@ def response_logprobs(
     original: Callable[..., Any], serving: Any, **options: Any
 ) -> Any:
     as_ids, positions = serving.return_tokens_as_token_ids, options["logprobs"]
-    # A stored response is sent again by another route. Harmony has its own bytes.
-    if serving.enable_store or serving.use_harmony:
-        return original(serving, **options)
     rows = _writable(options["token_ids"], positions, as_ids)
     if rows is None:
         return original(serving, **options)

@@ -15,11 +15,6 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
-SEAMS = (
-    "vllm.tokenizers.detokenizer_utils:convert_ids_list_to_tokens",
-    "vllm.v1.engine.logprobs:LogprobsProcessor._correct_decoded_token",
-)
-
 # vLLM completes a character from this many tokens before it.
 CONTEXT_TOKENS = 4
 _REPAIRS_KEPT = 2**16

@@ -3,9 +3,10 @@
 Each writer yields its text in pieces, with a millisecond or so of work between.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,6 +15,8 @@ from admission.engine.frontend import spelling
 from admission.engine.frontend.rows import Rows
 from admission.engine.frontend.segments import Segment
 from admission.engine.frontend.spelling import Encode
+
+_JOINED_BYTES = 2**18
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -41,19 +44,11 @@ class _Columns(NamedTuple):
     token_lengths: list[int]
 
 
-def prompt_logprobs(last: Segment, unscored: int) -> Iterator[bytes]:
-    """The `prompt_logprobs` field, after `unscored` (one or more) empty positions."""
-    yield b"[" + _nulls(unscored)
-    for segment in last.path():
-        if Entry not in segment.written:
-            pieces = segment.written[Entry] = []
-            for rows in segment.rows.slices():
-                ids = rows.ids()
-                yield from spelling.learn_tokens(rows, ids)
-                pieces.append(b"," + _entries(rows, ids))
-                yield b""
-        yield from segment.written[Entry]
-    yield b"]"
+def prompt_logprobs(unscored: list[bytes], last: Segment) -> Iterator[bytes]:
+    """The `prompt_logprobs` field: one or more `unscored` positions, then the rows."""
+    parts = [b",".join(unscored)]
+    yield from _write_slices(last.path(), Entry, _entries, parts)
+    yield from _in_few_pieces([b"[", *_with_commas(parts), b"]"])
 
 
 def completion_logprobs(
@@ -65,30 +60,22 @@ def completion_logprobs(
     """
     parts = []
     if unscored:
-        nulls, tokens = _nulls(len(unscored)), form.encode(unscored)[1:-1]
+        nulls, tokens = (
+            b",".join([b"null"] * len(unscored)),
+            form.encode(unscored)[1:-1],
+        )
         parts.append(_Columns(nulls, tokens, nulls, list(map(len, unscored))))
-    for segment in segments:
-        if form not in segment.written:
-            columns = segment.written[form] = []
-            for rows in segment.rows.slices():
-                ids = rows.ids()
-                if not form.as_ids:
-                    yield from spelling.learn_tokens(rows, ids)
-                columns.append(_columns(rows, ids, form))
-                yield b""
-        parts += segment.written[form]
+    write = functools.partial(_columns, form=form)
+    yield from _write_slices(segments, form, write, parts)
 
-    *texts, lengths = zip(*parts, strict=True)
+    *columns, lengths = zip(*parts, strict=True)
     offsets = list(itertools.accumulate(itertools.chain(*lengths), initial=offset))
     offsets.pop()
-    yield b'{"text_offset":' + form.encode(offsets)
+    pieces = [b'{"text_offset":', form.encode(offsets)]
     openings = b',"token_logprobs":[', b'],"tokens":[', b'],"top_logprobs":['
-    for opening, pieces in zip(openings, texts, strict=True):
-        for piece in pieces:
-            yield opening
-            yield piece
-            opening = b","
-    yield b"]}"
+    for opening, column in zip(openings, columns, strict=True):
+        pieces += opening, *_with_commas(column)
+    yield from _in_few_pieces([*pieces, b"]}"])
 
 
 def token_lengths(rows: Rows, as_ids: bool) -> int:
@@ -96,6 +83,27 @@ def token_lengths(rows: Rows, as_ids: bool) -> int:
     actual = rows.narrowed(1)
     ids = actual.ids()
     return sum(map(len, spelling.placeholders(ids) if as_ids else actual.texts(ids)))
+
+
+def _write_slices(
+    segments: list[Segment],
+    form: Hashable,
+    write: Callable[[Rows, list[int]], Any],
+    parts: list[Any],
+) -> Iterator[bytes]:
+    """Add what `write` gives for each slice to `parts`. Yields only to take turns."""
+    for segment in segments:
+        written = segment.written.get(form)
+        if written is None:
+            written = []
+            for rows in segment.rows.slices():
+                ids = rows.ids()
+                yield from spelling.learn_tokens(rows, ids)
+                written.append(write(rows, ids))
+                yield b""
+            if segment.shared:
+                segment.written[form] = written
+        parts += written
 
 
 def _entries(rows: Rows, ids: list[int]) -> bytes:
@@ -133,5 +141,12 @@ def _columns(rows: Rows, ids: list[int], form: CompletionForm) -> _Columns:
     )
 
 
-def _nulls(count: int) -> bytes:
-    return b"null," * (count - 1) + b"null"
+def _with_commas(elements: Sequence[bytes]) -> list[bytes]:
+    pieces = [b","] * (2 * len(elements) - 1)
+    pieces[::2] = elements
+    return pieces
+
+
+def _in_few_pieces(pieces: list[bytes]) -> list[bytes]:
+    """Each piece costs time to pass on, but a large text is too slow to copy."""
+    return [b"".join(pieces)] if sum(map(len, pieces)) < _JOINED_BYTES else pieces
