@@ -4,7 +4,7 @@
 # distillation teacher. Throughput matters and no request may be lost.
 
 memory:
-  # No other process takes memory between a reading and the step.
+  # Nothing else takes memory between a reading and the step, so a small margin will do.
   headroom_share: 0.9
 
 queue:

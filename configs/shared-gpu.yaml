@@ -1,12 +1,13 @@
 # yaml-language-server: $schema=policy.schema.json
 #
-# An engine that shares its GPU with another process, such as a trainer, whose
+# An engine that shares its GPU with other work, such as a trainer, whose
 # memory use rises and falls.
 
 memory:
-  # Stay small even when the card looks empty: the neighbour will want it back.
+  # The engine holds what its own steps need. Stay well within that, since a
+  # trainer in the same process draws on it too.
   budget: 256MiB
-  # Leave room for the neighbour to grow between a reading and the step.
+  # Leave room for the trainer to grow between a reading and the step.
   headroom_share: 0.5
 
 queue:

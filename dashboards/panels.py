@@ -49,7 +49,7 @@ COMPUTED = 'source="computed"'
 SAFETY = [
     Number(
         "Least headroom",
-        "Free memory on the tightest rank of the tightest engine.",
+        "What the tightest rank of the tightest engine could allocate.",
         "bytes",
         f"min({series('headroom_bytes')})",
         limit=128 * 2**20,
