@@ -12,6 +12,7 @@ from typing import Any
 
 import benchmarks.pairs  # noqa: F401  # isort: skip
 import httpx
+import psutil
 
 from admission.controller.time_budget import TimeBudget
 from benchmarks import chat_traffic, simulation
@@ -108,13 +109,20 @@ async def nobody_decoding(report: Report, running: Server) -> None:
     async with client_of(running) as client:
         for index, target in enumerate(["0.03", "null", "null", "0.03"]):
             set_policy(running, f"latency: {{max_token_gap: {target}}} # {index}")
-            for _ in range(4):
-                prompts = [prompt(1000) for _ in range(4)]
-                seconds[target].append(await complete(client, prompts, logprobs=0))
+            for _ in range(2):
+                before = cpu_seconds(running)
+                prompts = [prompt(1000) for _ in range(8)]
+                await complete(client, prompts, prompt_logprobs=0)
+                seconds[target].append(cpu_seconds(running) - before)
     ours, baseline = map(Samples, seconds.values())
-    report.add(
-        Row("server, nobody decoding", ours, "no target", baseline, at_most=1.02)
-    )
+    case = "server, nobody decoding: CPU time"
+    report.add(Row(case, ours, "no target", baseline, at_most=1.02))
+
+
+def cpu_seconds(running: Server) -> float:
+    api_server = psutil.Process(running.pid)
+    processes = api_server, *api_server.children(recursive=True)
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 async def turns(report: Report, running: Server, rounds: int) -> None:

@@ -156,8 +156,9 @@ class Turns(Generic[R]):
 
     def last_prompt(self, name: Hashable, priority: int) -> R | None:
         level = self._levels.get(priority)
-        caller = level.callers.get(name) if level else None
-        return caller and next(reversed(caller.waiting or caller.started), None)
+        if level is None or (caller := level.callers.get(name)) is None:
+            return None
+        return next(reversed(caller.waiting or caller.started), None)
 
     def ahead_of(
         self, place: Place, most_prompts: int, most_tokens: int

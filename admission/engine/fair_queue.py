@@ -33,7 +33,7 @@ class FairQueue(RequestQueue):
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._turns: Turns[Request] = Turns()
-        self._pause_steps = self._paused_until = 0
+        self._pause_steps = self._paused_until = self._last_prefill_tokens = 0
         # Of the step that is being scheduled: running prompts' places, the prompts
         # in the queue that pass some of them, and what those that gave way kept.
         self._places: dict[Request, Place] = {}
@@ -109,11 +109,15 @@ class FairQueue(RequestQueue):
         """Of all the tokens that the step has room for, those that a request keeps."""
         if self.is_out_of_turn(request):
             return 0
-        if request not in self._kept and position + num_tokens < request.num_tokens:
-            own_place = self._places.get(request, _FIRST)
-            passing = [n for place, n in self._passing.values() if place < own_place]
-            if passing:
-                self._kept[request] = max(num_tokens - sum(passing), 0)
+        own_place = self._places.get(request, _FIRST)
+        passing = [n for place, n in self._passing.values() if place < own_place]
+        if passing and request not in self._kept:
+            # A chunk that was cut shows how much room there is. Otherwise the last
+            # step does, which was full if it left a prompt unfinished.
+            is_cut = position + num_tokens < request.num_tokens
+            room = num_tokens if is_cut else max(num_tokens, self._last_prefill_tokens)
+            if room - sum(passing) < num_tokens:
+                self._kept[request] = max(room - sum(passing), 0)
         return min(num_tokens, self._kept.get(request, num_tokens))
 
     def is_out_of_turn(self, request: Request) -> bool:
@@ -123,10 +127,12 @@ class FairQueue(RequestQueue):
 
     def close_step(self, output: SchedulerOutput) -> None:
         scheduler, scheduled = self._scheduler, output.num_scheduled_tokens
+        self._last_prefill_tokens = 0
         for req_id, num_tokens in scheduled.items():
             if (request := scheduler.requests[req_id]) in self._turns:
                 tokens_left = max(request.num_tokens - request.num_computed_tokens, 0)
                 self._turns.serve(request, num_tokens, tokens_left)
+                self._last_prefill_tokens += num_tokens
         if any(request.request_id in scheduled for request in self._passing):
             self._pause_steps = 0
         elif self._kept:

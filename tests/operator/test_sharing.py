@@ -141,6 +141,14 @@ def test_a_short_call_passes_a_large_one_within_three_steps(params, limit, lengt
         assert sum(r.is_prefill_chunk for r in engine.scheduler.running) <= 2
 
 
+def test_a_prompts_last_chunk_gives_way_if_it_would_fill_the_step():
+    engine = BareEngine(FAIR, **OPTIONS)
+    add_call(engine, "large", 2, 2048, plain(1))
+    engine.step()
+    add_call(engine, "short", 1, 200, plain(1))
+    assert engine.step() == {"large-0": 824, "short-0": 200}
+
+
 @pytest.mark.parametrize("limit", ["", "scoring: {max_rows_per_step: 300}\n"])
 def test_fifty_callers_get_equal_shares(limit):
     engine, served = BareEngine(FAIR + limit, **OPTIONS), Counter()
