@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TextIO
 
 from admission.cli.errors import CommandError
@@ -16,17 +17,32 @@ if TYPE_CHECKING:
     from admission.cli.demo_engine import Outcome
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HEADROOM_BYTES = 150 << 20
+# Stock vLLM takes 96 MiB for the logits of 1,024 tokens in this model's own bfloat16.
+HEADROOM_BYTES = 80 << 20
 # Name, headroom, and whether the plugin is on. The first is the reference.
 RUNS = (
     ("stock vLLM", None, False),
     ("stock vLLM", HEADROOM_BYTES, False),
     ("with the flag", HEADROOM_BYTES, True),
 )
+ROW_NAMES = (
+    "Headroom",
+    "Outcome",
+    "Sampling memory",
+    "Tokens computed",
+    "Time",
+    "Answers",
+    "Logprobs differ by",
+)
+CAPTION = (
+    "Headroom is the memory left beside the weights and the KV cache. The flag is "
+    "faster because it computes the passage that the prompts share only once. In "
+    "bfloat16, logprobs vary with how a batch is cut, in stock vLLM too."
+)
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "score real text with too little memory, without and with the plugin"
+    summary = "score multiple choice in little memory, without and with the plugin"
     parser = subparsers.add_parser("demo", help=summary, description=summary)
     parser.set_defaults(run=run)
 
@@ -45,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         say("Importing vLLM")
         from admission.cli import demo_engine
 
-        say(f"Fetching {MODEL}")
+        say(f"Fetching {MODEL}, which runs in its own bfloat16")
         prompts = demo_engine.prompts_for(MODEL)
         for name, headroom, guarded in RUNS:
             say(f"Starting {name}, headroom {_size(headroom)}")
@@ -53,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
                 say(f"  scoring {len(prompts)} prompts of {len(prompts[0]):,} tokens")
                 outcomes.append(demo_engine.score(llm, prompts))
     _print_table(outcomes)
-    return 0 if outcomes[0] and outcomes[-1] else 1
+    return 0 if outcomes[-1] else 1
 
 
 @contextmanager
@@ -79,21 +95,35 @@ def _print_table(outcomes: "list[Outcome | None]") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table("", "Headroom", "Outcome", "Sampling memory", "Time", "Worst gap")
-    reference = outcomes[0]
-    for (name, headroom, _), outcome in zip(RUNS, outcomes, strict=True):
-        cells = ["engine died"]
-        if outcome and reference:
-            pairs = zip(outcome.logprobs, reference.logprobs, strict=True)
-            gap = max(abs(ours - theirs) for ours, theirs in pairs)
-            cells = [
-                "served",
-                format_size(outcome.peak_bytes),
-                f"{outcome.seconds:.1f} s",
-                "reference" if outcome is reference else f"{gap:.0e}",
-            ]
-        table.add_row(name, _size(headroom), *cells)
+    if (reference := outcomes[0]) is None:
+        raise CommandError("stock vLLM died even with no limit on its memory")
+    columns = [
+        [_size(headroom), *_cells(outcome, reference)]
+        for (_, headroom, _), outcome in zip(RUNS, outcomes, strict=True)
+    ]
+    table = Table("", *(name for name, _, _ in RUNS), caption=CAPTION)
+    for row in zip_longest(ROW_NAMES, *columns):
+        table.add_row(*row)
     Console(file=sys.__stdout__, width=88).print(table)
+
+
+def _cells(outcome: "Outcome | None", reference: "Outcome") -> list[str]:
+    if outcome is None:
+        return ["engine died"]
+    seconds, difference = f"{outcome.seconds:.1f} s", "reference"
+    if outcome is not reference:
+        seconds += f" ({reference.seconds / outcome.seconds:.1f}x as fast)"
+        pairs = zip(outcome.logprobs, reference.logprobs, strict=True)
+        gaps = [abs(ours - theirs) for ours, theirs in pairs]
+        difference = f"mean {sum(gaps) / len(gaps):.1g}, most {max(gaps):.1g}"
+    return [
+        "served",
+        format_size(outcome.peak_bytes),
+        f"{outcome.computed_tokens:,}",
+        seconds,
+        ", ".join(outcome.answers),
+        difference,
+    ]
 
 
 def _size(headroom: int | None) -> str:

@@ -15,12 +15,18 @@ from admission.headroom import HostProbe
 from admission.testbed.memory import HEADROOM_VARIABLE
 
 PASSAGE_TOKENS = 1000
-QUESTION = "\n\nThe text above is about the language"
-CHOICES = (" Python", " Java", " French", " Latin")
+# As in an evaluation, each choice is scored after the passage and its question.
+QUESTIONS = {
+    "\n\nThe text above is about the language": ("Python", "Java", "French", "Latin"),
+    "\n\nAn error at run time raises an": ("exception", "apple", "army", "issue"),
+}
 
 
 class Outcome(NamedTuple):
     logprobs: list[float]
+    # The choice with the highest logprob, for each question.
+    answers: list[str]
+    computed_tokens: int
     seconds: float
     peak_bytes: int
 
@@ -37,7 +43,7 @@ class PeakMeter:
         def measured(*args: Any) -> Any:
             probe.reset_peak()
             output = sample(*args)
-            self.sampling_peak = max(self.sampling_peak, probe.peak_bytes())
+            self.sampling_peak = max(self.sampling_peak, probe.peak_bytes() or 0)
             return output
 
         self.sample_tokens = measured
@@ -47,10 +53,14 @@ class PeakMeter:
 
 
 def prompts_for(model: str) -> list[list[int]]:
-    """A page of Python's own manual, and a question on it with each choice."""
+    """A page of Python's own manual, then each question on it with each choice."""
     tokenizer = get_tokenizer(model)
     passage = tokenizer.encode(" ".join(topics["execmodel"].split()))[:PASSAGE_TOKENS]
-    return [passage + tokenizer.encode(QUESTION + choice) for choice in CHOICES]
+    return [
+        passage + tokenizer.encode(f"{question} {choice}")
+        for question, choices in QUESTIONS.items()
+        for choice in choices
+    ]
 
 
 @contextmanager
@@ -58,7 +68,6 @@ def engine(model: str, headroom_bytes: int | None, guarded: bool) -> Iterator[LL
     os.environ[HEADROOM_VARIABLE] = str(headroom_bytes or "")
     llm = LLM(
         model,
-        dtype="float32",
         max_model_len=2048,
         max_num_batched_tokens=1024,
         distributed_executor_backend="mp",
@@ -80,9 +89,24 @@ def score(llm: LLM, prompts: list[list[int]]) -> Outcome | None:
     except EngineDeadError:
         return None
     seconds = time.perf_counter() - started
-    logprobs = [
-        row[token].logprob
+    scores = [
+        [
+            row[token].logprob
+            for token, row in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
+        ]
         for prompt, output in zip(prompts, outputs, strict=True)
-        for token, row in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
     ]
-    return Outcome(logprobs, seconds, *llm.collective_rpc("read_meter"))
+    # Every choice is one token, so a prompt's last score is its choice's.
+    last_scores = (rows[-1] for rows in scores)
+    answers = [
+        max((next(last_scores), choice) for choice in choices)[1]
+        for choices in QUESTIONS.values()
+    ]
+    cached_tokens = sum(output.num_cached_tokens or 0 for output in outputs)
+    return Outcome(
+        [score for rows in scores for score in rows],
+        answers,
+        sum(map(len, prompts)) - cached_tokens,
+        seconds,
+        *llm.collective_rpc("read_meter"),
+    )

@@ -1,6 +1,7 @@
 """A real Prometheus scrapes a real server, and every panel's query is run."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -18,9 +19,11 @@ from tests.operator.prometheus import (
 from tests.support import MIB, narrow_model, random_tokens, server
 
 ROUTE = "/v1/completions"
-POLICY = (
-    "memory: {budget: 3MiB, host_budget: 64MiB}\nscoring: {max_rows_per_step: 200}\n"
-)
+POLICY = """
+memory: {budget: 3MiB, host_budget: 64MiB}
+scoring: {max_rows_per_step: 200}
+latency: {max_token_gap: 5}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +61,7 @@ def test_every_panel_has_data_and_the_counts_are_the_clients(running, tmp_path):
         assert score(running, prompts[0]) == 200
         assert score(running, prompts[0], -1) == 400  # too much for the host
         assert score(running, [5, 6], -1) == 400  # too much for the device
+        eventually(lambda: running.metric("admission_refusals_total") == 2)
         at = scraper.next_scrape()
 
         def total(series):
@@ -75,6 +79,14 @@ def test_every_panel_has_data_and_the_counts_are_the_clients(running, tmp_path):
             assert total(f'decisions_total{{action="{action}"}}') == count, action
         assert total('refusals_total{reason=~"host_memory|device_memory"}') == 2
         assert total("defer_seconds_count") >= 2
+        assert total('prompt_tokens_total{source="computed"}') < 3100
+        assert total("prompt_tokens_total") == 4 * 1001
+
+        assert running.post(
+            ROUTE, prompt=[5, 6], max_tokens=8, ignore_eos=True
+        ).is_success
+        eventually(lambda: running.metric("admission_token_gap_seconds_count"))
+        at = scraper.next_scrape()
         for title, queries in panel_queries().items():
             for query in queries:
                 values = [
@@ -120,3 +132,22 @@ def test_an_idle_engine_follows_edits_and_survives_a_broken_one(running):
     assert running.metric("admission_policy_last_reload_successful") == 0
     assert running.metric("admission_budget_bytes") == 5 * MIB
     assert score(running, [5, 6, 7]) == 200
+
+
+def test_a_short_call_is_answered_before_another_callers_batch(running):
+    reloads = running.metric("admission_policy_reloads_total", result="ok")
+    running.policy_path.write_text(
+        "queue: {order: fair}\nscoring: {max_rows_per_step: 50}"
+    )
+    eventually(
+        lambda: running.metric("admission_policy_reloads_total", result="ok") > reloads
+    )
+    time.sleep(1)  # the API server looks at the file for itself
+    before = running.metric("admission_scored_rows_total")
+    with ThreadPoolExecutor() as pool:
+        prompts = [random_tokens(2000, seed=500 + seed) for seed in range(4)]
+        batch = pool.submit(score, running, prompts)
+        eventually(lambda: running.metric("admission_scored_rows_total") > before)
+        assert score(running, random_tokens(30, seed=600)) == 200
+        assert running.metric("admission_scored_rows_total") < before + 6000
+        assert batch.result() == 200
