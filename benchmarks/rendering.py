@@ -124,10 +124,15 @@ def sampled_cases(texts: dict[str, Replay]) -> Iterator[Case]:
             for stream in False, True:
                 case = f"{route}{', streamed' * stream}, {name}, k={k}"
                 yield case, texts[name], rows, front_end.sampled(route, rows, k, stream)
-    for k, rows in (0, 200), (MAX_TOP_K, 20):
+    for route, k, rows in (
+        ("responses", 0, 200),
+        ("chat", 0, 200),
+        ("completions", 8, 200),
+        ("chat", MAX_TOP_K, 20),
+    ):
         for stream in False, True:
-            send = front_end.sampled("chat", rows, k, stream)
-            case = f"chat{', streamed' * stream}, English, k={k}"
+            send = front_end.sampled(route, rows, k, stream)
+            case = f"{route}{', streamed' * stream}, English, k={k}"
             yield case, texts["English"], rows, send
     send = front_end.objects([1, 2], logprobs=100, max_tokens=100)
     yield "sampled objects, k=100", texts["English"], 100, send

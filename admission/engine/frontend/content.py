@@ -56,7 +56,7 @@ def positions(
         objects = [
             msgspec.structs.asdict(next(iter(top)))
             | {"top_logprobs": list(itertools.islice(top, top_limit))}
-            for top in map(dict.values, part.by_id(ids, layout(part, ids, as_ids)))
+            for top in map(dict.values, part.dicts(ids, layout(part, ids, as_ids)))
         ]
         if as_ids and layout is chat:
             # There the token itself keeps the bytes of its real text.

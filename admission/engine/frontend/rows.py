@@ -76,13 +76,13 @@ class Rows:
             return [None] * len(ids)
         return self.token_text.texts(ids, self.width, self.before)
 
-    def by_id(self, ids: list[int], entries: Iterable[Any]) -> list[dict[int, Any]]:
-        """A `{token id: entry}` for each row.
+    def dicts(self, keys: list[Any], entries: Iterable[Any]) -> list[dict]:
+        """A `{key: entry}` for each row.
 
         As in vLLM, an actual token that is also in the top k keeps the first
         place and takes the later entry.
         """
-        return list(_dicts(ids, entries, [self.width] * len(self)))
+        return list(_dicts(keys, entries, [self.width] * len(self)))
 
     def objects(self) -> list[dict[int, Logprob]]:
         """The dicts that vLLM would give, hidden from the garbage collector.
@@ -94,7 +94,7 @@ class Rows:
         return [row for part in self.slices() for row in part._objects()]
 
     def _objects(self) -> Iterator[dict[int, Logprob]]:
-        # An entry that `by_id` would overwrite is not worth making.
+        # An entry that `dicts` would overwrite is not worth making.
         again = self.token_ids == self.token_ids[:, :1]
         again[:, 0] = False
         rows, places = again.nonzero()
@@ -116,8 +116,8 @@ class Rows:
         return _untracked(_dicts(ids, entries, sizes.tolist()))
 
 
-def _dicts(ids: list[int], entries: Iterable[Any], sizes: list[int]) -> Iterator[dict]:
-    pairs = zip(ids, entries, strict=True)
+def _dicts(keys: list[Any], entries: Iterable[Any], sizes: list[int]) -> Iterator[dict]:
+    pairs = zip(keys, entries, strict=True)
     return map(dict, map(itertools.islice, itertools.repeat(pairs), sizes))
 
 

@@ -110,14 +110,14 @@ def _entries(rows: Rows, ids: list[int]) -> bytes:
     # This field alone keeps finite values below the floor.
     logprobs = np.where(rows.logprobs == -np.inf, spelling.FLOOR, rows.logprobs)
     entries = map(Entry, spelling.floats(logprobs), rows.entry_ranks(), rows.texts(ids))
-    return spelling.encode_whole(rows.by_id(ids, entries))[1:-1]
+    return spelling.encode_whole(rows.dicts(ids, entries))[1:-1]
 
 
 def _columns(rows: Rows, ids: list[int], form: CompletionForm) -> _Columns:
     texts = spelling.placeholders(ids) if form.as_ids else rows.texts(ids)
     logprobs, width = spelling.floored(rows), rows.width
     tokens, token_logprobs = texts[::width], logprobs[::width]
-    top = rows.by_id(texts, logprobs)
+    top = rows.dicts(texts, logprobs)
     # That is right where each token has a text of its own and none is cut off.
     cut = form.top_limit is not None and form.top_limit < width
     for row, start in enumerate(range(0, len(ids), width)):
