@@ -19,8 +19,8 @@ from tests.support.bare import BareEngine
 
 MAX_LENGTH = 2048
 BATCH = 32
-# Blocks, and the tokens that cost as much as one more step.
-SCHEDULERS = {"the testbed": (64, 25), "8B on an H100": (16, 400)}
+# The size and number of KV blocks, and the tokens that cost as much as one more step.
+SCHEDULERS = {"the testbed": (64, 182, 25), "8B on an H100": (16, 20_000, 400)}
 
 
 @dataclass
@@ -96,9 +96,9 @@ def tokens(report: Report, tasks: dict[str, list[Any]], tokenizer: Any) -> None:
         prompts = [tokenizer.encode("".join(request.args)) for request in requests]
         prompts.sort(key=lambda prompt: (-len(prompt), prompt))  # as lm-eval does
         least = Samples([tree_nodes(prompts) + len(prompts)])
-        for name, (block_size, step_tokens) in SCHEDULERS.items():
+        for name, (block_size, blocks, step_tokens) in SCHEDULERS.items():
             options = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
-            engine = BareEngine(blocks=20_000, block_size=block_size, **options)
+            engine = BareEngine(blocks=blocks, block_size=block_size, **options)
             engine.scheduler.lender.step_tokens = step_tokens
             for number, prompt in enumerate(prompts):
                 engine.add(str(number), prompt, scoring(1))

@@ -62,11 +62,12 @@ ATTRIBUTES = {
     "v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens "
     "scheduled_spec_decode_tokens total_num_scheduled_tokens",
     "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator "
-    "create_kv_cache_blocks get_blocks get_computed_blocks",
+    "create_kv_cache_blocks get_blocks get_computed_blocks num_kv_cache_groups",
     "v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
     "v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": "block_size "
     "get_num_skipped_tokens",
-    "v1.core.block_pool:BlockPool": "blocks free_block_queue null_block",
+    "v1.core.block_pool:BlockPool": "blocks free_block_queue get_num_free_blocks "
+    "null_block",
     "v1.core.kv_cache_utils:FreeKVCacheBlockQueue": "append_n remove",
     "v1.core.kv_cache_utils:KVCacheBlock": "block_hash block_id is_null ref_cnt",
     "v1.outputs:ModelRunnerOutput": "kv_connector_output prompt_logprobs_dict "

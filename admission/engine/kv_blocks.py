@@ -65,6 +65,15 @@ class KVBlocks:
             self._copied += (group[-1] for group in blocks.blocks)
         return blocks, loan.position, junction, False
 
+    def num_free_blocks(self) -> int:
+        return self._pool.get_num_free_blocks()
+
+    def blocks_from(self, position: int, sheet: ScoreSheet) -> int:
+        """How many blocks of its own a request needs to resume at this position."""
+        size = self.ledger.block_size
+        blocks = -(-sheet.num_prompt_tokens // size) - position // size
+        return blocks * self._scheduler.kv_cache_manager.num_kv_cache_groups
+
     def was_allocated(self, request: Request, sheet: ScoreSheet) -> bool:
         """Whether a chunk that vLLM has just sized is sure to run in this step."""
         scheduler = self._scheduler

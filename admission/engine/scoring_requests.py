@@ -42,6 +42,7 @@ class ScoringRequests:
         self._kv = kv
         # This step's chunks that vLLM has sized, as (request, sheet, start, end).
         self._chunks: list[tuple[Request, ScoreSheet, int, int]] = []
+        self._blocks_awaited = 0
 
     # While a step is scheduled.
 
@@ -53,6 +54,10 @@ class ScoringRequests:
             if self._kv.was_allocated(*chunk[:2]):
                 self.advance(*chunk)
         self._chunks.clear()
+        # Those that wait to copy a block need blocks of their own in the next step.
+        # Were none left, they would evict the very blocks that they wait for.
+        if self._blocks_awaited and self._blocks_awaited >= self._kv.num_free_blocks():
+            return True
 
         num_waiting = len(scheduler.requests) - len(scheduler.running)
         loan = self._lender.offer(sheet, scheduler.current_step, num_waiting)
@@ -60,6 +65,8 @@ class ScoringRequests:
             if scheduler.controller.policy.mode == "observe":
                 sheet.would_skip = loan.later_position
             loan = Loan(sheet.next_row)
+        if loan.waits_to_copy:
+            self._blocks_awaited += self._kv.blocks_from(loan.later_position, sheet)
         sheet.loan = None if loan.is_worth_waiting else loan
         return loan.is_worth_waiting
 
@@ -87,7 +94,7 @@ class ScoringRequests:
         return run
 
     def close_step(self) -> None:
-        self._chunks.clear()
+        self._chunks, self._blocks_awaited = [], 0
         self._kv.keep_copied_blocks()
 
     def note_preempted(self, request: Request) -> None:

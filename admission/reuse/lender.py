@@ -15,7 +15,7 @@ KV_ONLY_BYTES = 16 << 20
 # A call that has been forgotten counts as arriving anew, which only costs reuse.
 REMEMBERED_CALLS = 4096
 # A saving that is worth a wait, whatever else the request has to compute.
-USEFUL_TOKENS = 8
+USEFUL_TOKENS = 4
 # A step that copies KV blocks takes the host about this much longer.
 COPY_SHARE = 0.1
 # Earlier than any step, known or not.
@@ -114,6 +114,7 @@ class Lender:
                 pays = saved >= step_cost or self._last_wait_step == now
                 if _is_worth_waiting_for(leader, sheet, now, pays):
                     loan.later_position, loan.is_worth_waiting = later, True
+                    loan.waits_to_copy = later <= leader.scheduled
                     self._last_wait_step = now
         return loan
 

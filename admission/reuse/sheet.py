@@ -31,6 +31,8 @@ class Loan:
     # Where it would start if it first let running requests get ahead.
     later_position: int = 0
     is_worth_waiting: bool = False
+    # Only for one step, until a block that is being written can be copied.
+    waits_to_copy: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -55,12 +55,13 @@ def test_a_prompt_resumes_one_token_before_it_parts(async_scheduling):
 @to_the_token
 @pytest.mark.parametrize("stem", [STEM, STEM[:3]], ids=["few-shot", "zero-shot"])
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_an_evaluation_computes_its_prefix_tree(stem, async_scheduling):
+@pytest.mark.parametrize("blocks", [1000, 150])
+def test_an_evaluation_computes_its_prefix_tree(stem, async_scheduling, blocks):
     prompts = questions(60, stem)
-    options = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
+    options = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "blocks": blocks}
     steps = run(BareEngine(async_scheduling=async_scheduling, **options), prompts)
     assert tokens_in(steps) <= 1.1 * (tree_nodes(prompts) + len(prompts))
-    assert len(steps) <= 3
+    assert len(steps) <= (3 if blocks == 1000 else 10)
 
 
 def test_a_few_short_choices_do_not_wait_a_step_for_each_other():
