@@ -51,7 +51,9 @@ def copy_with_note(
 
 def reduce_without_default(original: Callable[..., Any], params: SamplingParams) -> Any:
     """Deep copies and pickles go through the constructor, which fills it in again."""
-    cls, values = original(params)
-    if values[_FIELD_INDEX] and scores_prompt(params) and not asks_to_recompute(params):
+    build, values = original(params)
+    defaulted = scores_prompt(params) and not asks_to_recompute(params)
+    # A subclass with keyword-only fields has another form, and is left to recompute.
+    if defaulted and params.skip_reading_prefix_cache and build is type(params):
         values = (*values[:_FIELD_INDEX], None, *values[_FIELD_INDEX + 1 :])
-    return cls, values
+    return build, values
