@@ -4,7 +4,13 @@ from functools import lru_cache
 
 from admission.cost import reductions
 from admission.cost.reductions import KIB, MIB
-from admission.cost.tiling import MAX_GPU_ROWS, SEGMENT, HeadShape, tile_for
+from admission.cost.tiling import (
+    MAX_GPU_ROWS,
+    SEGMENT,
+    HeadShape,
+    padded_rows,
+    tile_for,
+)
 
 # Larger tiles make a GPU no faster.
 GPU_TILE_BYTES = 64 * MIB
@@ -63,7 +69,7 @@ def full_speed_rows(head: HeadShape, top_k: int) -> int:
     shortlist_row = sum(reductions.shortlist_row_bytes(head, top_k))
     if shortlist_row > 4 * tile_row:
         rows = max(rows * 4 * tile_row // shortlist_row, rows // 16)
-    return tile_for(head, rows, rows if head.tiled else rows // 2, top_k).rows
+    return padded_rows(head, rows if head.tiled else rows // 2)
 
 
 def needed_chunk(head: HeadShape, rows: int, top_k: int, chunk_rows: int) -> int:

@@ -23,7 +23,7 @@ GPU_ALIGNMENT = 16
 BLOCK = 64
 # A k too wide for blocks collects this many times k logits between two prunings.
 WIDE_SLACK = 100
-# A CPU's matmul has its rows rounded to a step that grows with them, up to this.
+# A CPU's 16-bit matmul has its rows rounded to a step that grows, up to this.
 # oneDNN keeps a kernel for each shape, so arbitrary counts would grow without end.
 MAX_ROW_STEP = 32
 
@@ -75,8 +75,9 @@ def tile_for(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> Tile:
     """The tile of a call that scores `rows`, at most `chunk_rows` at a time."""
     columns = round_up(head.scanned_columns, GPU_ALIGNMENT)
     if head.device == "cpu":
-        chunk_rows -= chunk_rows % _row_step(chunk_rows)
-        return Tile(min(padded_rows(rows), chunk_rows), min(columns, SEGMENT))
+        if rows > chunk_rows:
+            rows = chunk_rows - chunk_rows % _row_step(head, chunk_rows)
+        return Tile(padded_rows(head, rows), min(columns, SEGMENT))
     rows = min(rows, chunk_rows, MAX_GPU_ROWS)
     if head.needs_whole_rows(top_k):
         return Tile(rows, columns)
@@ -111,14 +112,16 @@ def group_size(device: str, width: int, top_k: int) -> int:
     return size if size >= worthwhile and top_k > 1 else 1
 
 
-def padded_rows(rows: int) -> int:
-    """The smallest of a CPU's matmuls that holds `rows`."""
-    return round_up(rows, _row_step(rows))
+def padded_rows(head: HeadShape, rows: int) -> int:
+    """The smallest matmul that holds `rows`."""
+    return round_up(rows, _row_step(head, rows))
 
 
 def round_up(number: int, step: int) -> int:
     return number + -number % step
 
 
-def _row_step(rows: int) -> int:
+def _row_step(head: HeadShape, rows: int) -> int:
+    if head.device != "cpu" or head.itemsize != 2:
+        return 1
     return min(1 << max(rows.bit_length() - 3, 0), MAX_ROW_STEP)

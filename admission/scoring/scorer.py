@@ -1,7 +1,5 @@
 """The scorer: it makes logits a tile at a time, and has each reduced at once."""
 
-from collections.abc import Iterator
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,53 +12,8 @@ from admission.scoring.failures import check_room
 from admission.scoring.head import Head, ModelHead
 from admission.scoring.query import Findings, Query, Scores
 from admission.scoring.ranks import ONE_RANK, Ranks, confirm, together
+from admission.scoring.scan import Reduction, Scan, ScanInputs
 from admission.scoring.torch_scan import TorchReduction
-
-
-class Scan(Protocol):
-    """One call's pass over the logits, which fills in its `Findings`."""
-
-    # Whether tiles must come to `add` with the head's soft cap and scale applied.
-    needs_finished_logits: bool
-    # Whether one tile spans the vocabulary, so that the target's logit is read there.
-    sees_whole_rows: bool
-
-    def target_logits(self, head: Head, hidden: Tensor) -> Tensor:
-        """Each row's target logit before the cap, or 0 if this shard lacks it."""
-
-    def hidden_rows(self, hidden: Tensor, rows: slice) -> Tensor:
-        """The matmul's input for a chunk. It may have spare rows at its end."""
-
-    def tiles(self, num_rows: int) -> Iterator[tuple[int, Tensor]]:
-        """Each tile's first column in the shard, and where to write its logits."""
-
-    def add(self, tile: Tensor, rows: slice, start: int) -> None:
-        """Reduce one of `tiles`."""
-
-    def add_whole_rows(self, logits: Tensor, rows: slice) -> None:
-        """Reduce logits that belong to the model, and leave them as they are."""
-
-    def release(self) -> None:
-        """Free the tile."""
-
-    def finish(self) -> None:
-        """Turn the findings' logits into scores."""
-
-
-class Reduction(Protocol):
-    """The compiled code that scans run: torch's on a CPU, Triton's on a GPU."""
-
-    def warm_up(self, head: Head | ModelHead, device: torch.device) -> None:
-        """Compile all that any call can need."""
-
-    def scan(
-        self,
-        head: Head | ModelHead,
-        shape: HeadShape,
-        tile: Tile,
-        query: Query,
-        findings: Findings,
-    ) -> Scan: ...
 
 
 class Scorer:
@@ -102,7 +55,7 @@ class Scorer:
         self, findings: Findings, hidden: Tensor, query: Query, tile: Tile
     ) -> None:
         head, chunks = self.head, query.chunks(tile.rows)
-        scan = self.reduction.scan(head, self.shape, tile, query, findings)
+        scan = self.reduction.scan(ScanInputs(head, self.shape, tile, query, findings))
         if isinstance(head, ModelHead):
             for rows in chunks:
                 self._check_room_for_logits(tile.rows, hidden.device)

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from admission.cost import tiling
 from admission.cost.reductions import target_row_bytes
-from admission.cost.tiling import BLOCK, HeadShape, Tile
+from admission.cost.tiling import BLOCK
 from admission.scoring.compiler import compiled_kernel
 from admission.scoring.head import Head, ModelHead
-from admission.scoring.query import LOWEST, Findings, Query
+from admission.scoring.query import LOWEST
+from admission.scoring.scan import ScanInputs
 from admission.scoring.selection import select_top, write_top
 from admission.scoring.shortlist import BlockShortlist, WideShortlist, room_for_blocks
 from admission.scoring.torch_kernel import Kernel, eager_kernel
@@ -27,15 +28,8 @@ class TorchReduction:
         if device.type == "cpu":
             self._kernels[head.dtype] = compiled_kernel(head.dtype)
 
-    def scan(
-        self,
-        head: Head | ModelHead,
-        shape: HeadShape,
-        tile: Tile,
-        query: Query,
-        findings: Findings,
-    ) -> "TorchScan":
-        return TorchScan(self._kernels, head, shape, tile, query, findings)
+    def scan(self, inputs: ScanInputs) -> "TorchScan":
+        return TorchScan(self._kernels, inputs)
 
 
 class TorchScan:
@@ -43,15 +37,8 @@ class TorchScan:
 
     needs_finished_logits = True
 
-    def __init__(
-        self,
-        kernels: dict[torch.dtype, Kernel],
-        head: Head | ModelHead,
-        shape: HeadShape,
-        tile: Tile,
-        query: Query,
-        findings: Findings,
-    ) -> None:
+    def __init__(self, kernels: dict[torch.dtype, Kernel], inputs: ScanInputs) -> None:
+        head, shape, tile, query, findings = inputs
         self._kernels, self._shape, self._tile = kernels, shape, tile
         self._query, self._findings = query, findings
         self._dtype, self._token_ids = head.dtype, head.token_ids
@@ -64,10 +51,8 @@ class TorchScan:
         self._columns = list(map(range, edges, edges[1:]))
         is_one_tile = len(self._columns) == 1
         self.sees_whole_rows = not shape.tiled or (is_one_tile and shape.tp_size == 1)
-        self._chunk_rows = min(tile.rows, len(query.targets))
-        self._room = room_for_blocks(self._chunk_rows, self._top_k, size) * (
-            not is_one_tile
-        )
+        rows = min(tile.rows, query.targets.shape[0])
+        self._room = 0 if is_one_tile else room_for_blocks(rows, self._top_k, size)
         self._pool: Tensor | None = None
         self._shortlist: BlockShortlist | WideShortlist | None = None
 
@@ -78,7 +63,7 @@ class TorchScan:
 
     def hidden_rows(self, hidden: Tensor, rows: slice) -> Tensor:
         count = rows.stop - rows.start
-        spare = tiling.padded_rows(count) - count if hidden.is_cpu else 0
+        spare = tiling.padded_rows(self._shape, count) - count
         if not spare:
             return self._query.hidden_rows(hidden, rows)
         places = torch.arange(rows.start, rows.stop + spare).clamp_max_(rows.stop - 1)

@@ -16,6 +16,7 @@ from admission.cost.tiling import (
 from admission.scoring import triton_kernels as kernels
 from admission.scoring.head import Head, ModelHead
 from admission.scoring.query import Findings, Query
+from admission.scoring.scan import ScanInputs
 from admission.scoring.selection import select_top
 
 # The sizes of top k that the kernel is compiled for.
@@ -44,11 +45,12 @@ class TritonReduction:
     def warm_up(self, head: Head | ModelHead, device: torch.device) -> None:
         """Run each variant once: that compiles it, and loads it onto the device."""
         shape = HeadShape(KERNEL_TOP_K, 1, self.dtype.itemsize, device=device.type)
+        tile = Tile(1, KERNEL_TOP_K)
         targets = torch.zeros(1, dtype=torch.int64, device=device)
         dtypes = dict.fromkeys((self.dtype, torch.float32))
         for dtype, top_k, entropy in product(dtypes, SLOTS, (False, True)):
             query = Query(targets, top_k, entropy=entropy)
-            scan = self.scan(head, shape, Tile(1, KERNEL_TOP_K), query, Findings(query))
+            scan = self.scan(ScanInputs(head, shape, tile, query, Findings(query)))
             scan.add_whole_rows(
                 targets.new_zeros(1, KERNEL_TOP_K, dtype=dtype), slice(0, 1)
             )
@@ -56,29 +58,20 @@ class TritonReduction:
         if isinstance(head, Head):
             scan.target_logits(head, head.weight.new_zeros(1, head.weight.shape[1]))
 
-    def scan(
-        self,
-        head: Head | ModelHead,
-        shape: HeadShape,
-        tile: Tile,
-        query: Query,
-        findings: Findings,
-    ) -> "TritonScan":
-        return TritonScan(self, head, shape, tile, query, findings)
+    def scan(self, inputs: ScanInputs) -> "TritonScan":
+        return TritonScan(self, inputs)
 
 
 class TritonScan:
     """See `Scan`."""
 
-    def __init__(
-        self,
-        reduction: TritonReduction,
-        head: Head | ModelHead,
-        shape: HeadShape,
-        tile: Tile,
-        query: Query,
-        findings: Findings,
-    ) -> None:
+    def __init__(self, reduction: TritonReduction, inputs: ScanInputs) -> None:
+        head, shape, tile, query, findings = inputs
+        if tile.columns >= shape.scanned_columns:
+            # The tile is meant to span the shard, which a head with more padding
+            # than usual makes a little wider than the shape says.
+            columns = round_up(len(head.token_ids), GPU_ALIGNMENT)
+            tile = Tile(tile.rows, max(tile.columns, columns))
         self._reduction, self._tile = reduction, tile
         self._query, self._findings = query, findings
         self._dtype, self._token_ids = head.dtype, head.token_ids

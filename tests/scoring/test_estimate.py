@@ -5,7 +5,13 @@ import itertools
 import pytest
 import torch
 
-from admission.cost.scoring import full_speed_rows, result_bytes, scoring_bytes
+from admission.cost.scoring import (
+    full_speed_rows,
+    needed_chunk,
+    result_bytes,
+    scoring_bytes,
+)
+from admission.cost.tiling import HeadShape, tile_for
 from admission.scoring import Head, Query, score
 from tests.peaks import peak_bytes
 from tests.scoring.conftest import needs_gpu, problem, scorer_for
@@ -67,3 +73,11 @@ def test_a_workspace_is_kept_to(device, top_k):
     score(hidden, weight, targets)
     measured = peak_bytes(lambda: score(hidden, weight, targets, top_k, limit), device)
     assert measured <= limit + result_bytes(300, top_k)
+
+
+@pytest.mark.parametrize("itemsize", [2, 4])
+def test_rows_that_fit_the_chunk_are_one_matmul(itemsize):
+    shape = HeadShape(32_000, 64, itemsize)
+    for rows in range(1, 513):
+        chunk_rows = needed_chunk(shape, rows, 1, full_speed_rows(shape, 1))
+        assert tile_for(shape, rows, chunk_rows, 1).rows >= rows

@@ -220,14 +220,14 @@ def test_a_model_may_change_the_type_of_its_logits(way, dtype):
 
 
 @pytest.mark.parametrize(
-    ("vocab_size", "size", "top_k"),
+    ("vocab_size", "size", "width", "top_k"),
     # In the first, the third shard is smaller than k and the fourth is all padding.
-    [(35, 4, 20), (2 * ODD, 2, 0), (2 * ODD, 2, 5), (500, 2, 300)],
+    # In the last, the head has more padding than usual.
+    [(35, 4, 16, 20), (2 * ODD, 2, 9248, 0), (2 * ODD, 2, 9248, 5), (600, 2, 384, 300)],
 )
-def test_shards_exchange_no_logits(way, vocab_size, size, top_k):
+def test_shards_exchange_no_logits(way, vocab_size, size, width, top_k):
     hidden, head, targets = whole_numbers(way, 3, vocab_size)
     head = replace(head, soft_cap=6)
-    width = head.shape(size).scanned_columns
     heads = [
         replace(head, weight=head.weight[start : start + width], vocab_start=start)
         for start in range(0, size * width, width)

@@ -54,7 +54,6 @@ class PromptScorer:
     def __init__(
         self, runner: Any, stage: SamplingStage, current_scorer: Callable[[], Scorer]
     ) -> None:
-        self._runner = runner
         self._stage = stage
         self._current_scorer = current_scorer
         self._params: dict[str, SamplingParams] = {}
