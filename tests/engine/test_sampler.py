@@ -4,6 +4,7 @@ import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
 from admission.controller.budget import RESERVE_BYTES
+from admission.engine.seams import wrap
 from tests.support import (
     MIB,
     assert_same_outputs,
@@ -132,14 +133,15 @@ PLAIN_TRAFFIC = [
     ("requests", "options"),
     [
         (128, {}),
-        pytest.param(32, {"speculative_config": NGRAM}, marks=pytest.mark.slow),
+        pytest.param(16, {"speculative_config": NGRAM}, marks=pytest.mark.slow),
     ],
     ids=["one token a step", "speculating"],
 )
 def test_plain_traffic_is_left_alone_in_memory_that_stock_just_survives_in(
     requests, options
 ):
-    model, logits_bytes = narrow_model(128_256), 128 * 128_256 * 4
+    rows = requests * (4 if options else 1)
+    model, logits_bytes = narrow_model(128_256), rows * 128_256 * 4
     prompts = [[*prompt, 20, 20, 20, 20, 20] for prompt in short_prompts(requests)]
 
     def serve(llm, floor_bytes):
@@ -157,7 +159,16 @@ def test_plain_traffic_is_left_alone_in_memory_that_stock_just_survives_in(
     with engine(model, 200 * MIB, max_num_seqs=requests, **options) as llm:
         expected = serve(llm, 0)
     with guarded(model, 200 * MIB, max_num_seqs=requests, **options) as llm:
+        executor, step_rows = core_of(llm).model_executor, []
+
+        @wrap(executor, "execute_model")
+        def _(execute, step, **kwargs):
+            drafts = sum(map(len, step.scheduled_spec_decode_tokens.values()))
+            step_rows.append(len(step.num_scheduled_tokens) + drafts)
+            return execute(step, **kwargs)
+
         assert_same_outputs(serve(llm, RESERVE_BYTES["cpu"]), expected)
+        assert step_rows.count(rows) >= len(PLAIN_TRAFFIC)
         for action in "shrink", "split", "defer", "refuse":
             assert metric(llm, "decisions_total", action=action) == 0
         assert metric(llm, "oom_recoveries_total") == 0
