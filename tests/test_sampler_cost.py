@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from admission.controller.budget import Budget
+from admission.controller.plan import StepReport
 from admission.cost.sampler import TOP_K, TOP_P, SamplerShape, Sampling, sampler_bytes
 from admission.policy import Memory
 
@@ -67,3 +68,10 @@ def test_vllm_s_sampler_has_all_the_headroom_unless_the_operator_says_otherwise(
     assert budget.plain_bytes(Memory(headroom_share=0.5)) == 250
     assert budget.plain_bytes(Memory(budget="1GiB")) == 1010
     assert Budget().plain_bytes(Memory(budget="1GiB")) == 1 << 30
+
+
+def test_a_floor_workspace_that_is_partly_gone_is_not_handed_out():
+    budget = Budget(1000, reserve_bytes=10)
+    budget.learn(StepReport(headroom_bytes=-6), Memory())
+    assert budget.headroom_bytes == 0
+    assert budget.step_bytes(Memory()) == budget.plain_bytes(Memory()) == 4

@@ -36,7 +36,7 @@ class Budget:
     ) -> None:
         self.headroom_bytes = headroom_bytes
         self._allowed_bytes = allowed_bytes
-        self._reserve_bytes = reserve_bytes
+        self._reserve_bytes = self._floor_bytes = reserve_bytes
         self._startup_bytes = headroom_bytes + reserve_bytes
         # How far measured peaks have lately been above their estimates.
         self._correction = 1.0
@@ -57,7 +57,7 @@ class Budget:
         """
         if memory.headroom_share < _DEFAULT_SHARE:
             return self.step_bytes(memory)
-        room = self.headroom_bytes + self._reserve_bytes
+        room = self.headroom_bytes + self._floor_bytes
         return min(room, memory.budget or math.inf, self._ceiling_bytes)
 
     def capacity_bytes(self, memory: Memory) -> float:
@@ -65,7 +65,9 @@ class Budget:
         return min(self._startup_bytes, memory.budget or math.inf)
 
     def learn(self, report: StepReport, memory: Memory) -> None:
-        self.headroom_bytes = report.headroom_bytes
+        # A headroom below 0 means that part of the floor workspace is gone too.
+        self.headroom_bytes = max(report.headroom_bytes, 0)
+        self._floor_bytes = max(self._reserve_bytes + min(report.headroom_bytes, 0), 0)
         self._correction = max(self._correction * CORRECTION_DECAY, 1.0)
         if is_underestimate(report):
             ratio = report.measured_bytes / max(report.estimated_bytes, 1)
@@ -82,5 +84,5 @@ class Budget:
 
     def _steady_bytes(self, memory: Memory) -> float:
         headroom_bytes = min(self.headroom_bytes, self._allowed_bytes)
-        room = max(memory.headroom_share * headroom_bytes, self._reserve_bytes)
+        room = max(memory.headroom_share * headroom_bytes, self._floor_bytes)
         return min(room, memory.budget or math.inf) / self._correction

@@ -120,6 +120,8 @@ class HostImpl(AttentionImpl):
         self, queries: Tensor, pairs: Tensor, position: int, causal: bool
     ) -> Tensor:
         """Both are [heads, tokens, size]; the first query is token `position`."""
+        if self.window and (unseen := position - self.window + 1) > 0:
+            pairs, position = pairs[:, unseen:], position - unseen
         num_queries = queries.shape[1]
         if causal:
             pairs = pairs[:, : position + num_queries]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from admission.testbed.worker import HostWorker
 
 CONTROLS_VARIABLE = "ADMISSION_SOAK_CONTROLS"
@@ -52,6 +52,7 @@ class SoakWorker(HostWorker):
             if name.endswith(".norm.weight")
         )
         wrap(SamplingStage, "attempt_ever_smaller")(self._fail_first_try)
+        wrap(self.model_runner.sampler, "apply_sampling_params")(self._fail_sampler)
         wrap(self.model_runner.model_state, "compute_sample_logits")(self._fail_step)
         return super().compile_or_warm_up_model()
 
@@ -67,7 +68,7 @@ class SoakWorker(HostWorker):
     def _fail_first_try(
         self, attempt: Callable[..., Any], stage: Any, work: Any, chunk_rows: int
     ) -> Any:
-        """The scorer's or the sampler's, once it has done all else: it is retried."""
+        """The scorer's, once it has done all else. It is retried in smaller chunks."""
         tries = []
 
         def work_then_fail(rows: int) -> Any:
@@ -78,6 +79,12 @@ class SoakWorker(HostWorker):
             return result
 
         return attempt(stage, work_then_fail, chunk_rows)
+
+    def _fail_sampler(self, apply: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
+        """It is retried on fewer rows."""
+        if len(logits) > 1:
+            self._maybe_fail()
+        return apply(logits, *args, **kwargs)
 
     def _fail_step(self, compute: Callable[..., Any], hidden: torch.Tensor) -> Any:
         """Without logits a step is lost, and redone. A lone request would get a 503."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 from vllm.exceptions import VLLMError
 
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from tests.engine.test_sampler import NGRAM
 from tests.support import (
     MIB,
@@ -106,7 +106,7 @@ def restore(worker):
 
 
 def take_nearly_all(worker):
-    worker.set_headroom(2 * MIB)
+    worker.set_headroom(7 * MIB)
 
 
 def fail_to_allocate(worker):

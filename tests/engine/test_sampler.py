@@ -4,7 +4,7 @@ import pytest
 from vllm.sampling_params import StructuredOutputsParams
 
 from admission.controller.budget import RESERVE_BYTES
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from tests.support import (
     MIB,
     assert_same_outputs,

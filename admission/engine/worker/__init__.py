@@ -8,29 +8,17 @@ from typing import Any
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from admission.cost.step import Shapes
-from admission.engine import seams
 from admission.engine.messages import WorkerProfile, plan_in
-from admission.engine.seams import wrap
-from admission.engine.worker import head, memory, prompt_scorer, sampler
+from admission.engine.patches import wrap
+from admission.engine.worker import head, prompt_scorer, sampler
 from admission.engine.worker.memory import WorkerMemory, results_to_host
 from admission.engine.worker.ranks import TensorParallelRanks
 from admission.engine.worker.stage import SamplingStage
 from admission.engine.worker.stopwatch import Stopwatch
 from admission.policy import Policy
 
-_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
-SEAMS = (
-    f"{_RUNNER}.prompt_logprobs_worker",
-    f"{_RUNNER}.sample",
-    *memory.SEAMS,
-    *head.SEAMS,
-    *prompt_scorer.SEAMS,
-    *sampler.SEAMS,
-)
-
 
 def extend(worker: Any, policy: Policy) -> None:
-    seams.require(SEAMS)
     if not isinstance(worker.model_runner, GPUModelRunner):
         raise RuntimeError(
             "vllm-admission needs vLLM's GPUModelRunner or a subclass, and this "
@@ -82,7 +70,7 @@ class WorkerHooks:
 
     def idle_headroom_bytes(self) -> int | None:
         self.memory.survey()
-        headroom_bytes = max(self.memory.headroom_bytes(), 0)
+        headroom_bytes = self.memory.headroom_bytes()
         if self.stage is None:
             return None
         self.stage.expire_reading()

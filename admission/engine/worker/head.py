@@ -16,18 +16,6 @@ from admission.scoring import Head, ModelHead, Ranks, Scorer, is_allocation_fail
 
 logger = logging.getLogger("vllm.admission")
 
-_LAYERS = "vllm.model_executor.layers"
-SEAMS = (
-    *(
-        f"{_LAYERS}.logits_processor:LogitsProcessor.{name}"
-        for name in ("logits_as_input", "org_vocab_size", "scale", "soft_cap")
-    ),
-    *(
-        f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding.{name}"
-        for name in ("embedding_dim", "quant_method", "shard_indices", "tp_size")
-    ),
-)
-
 
 class ScorerSource:
     """Call it, on every rank together, for the scorer that suits the head as it is."""

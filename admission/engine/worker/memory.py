@@ -9,29 +9,12 @@ from typing import Any
 import torch
 
 from admission.controller.budget import RESERVE_BYTES
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from admission.headroom import CudaHold, CudaProbe, Hold, HostProbe, Probe
 from admission.policy.sizes import format_size
 
 logger = logging.getLogger("vllm.admission")
 
-SEAMS = (
-    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.profile_run",
-    *(
-        f"vllm.v1.worker.gpu_worker:Worker.{name}"
-        for name in (
-            "sleep",
-            "discard",
-            "wake_up",
-            "reload_weights",
-            "finish_weight_update",
-        )
-    ),
-    *(
-        f"vllm.v1.worker.extensible_kv_cache:ExtensibleKVCache.{name}"
-        for name in ("reserved_headroom_bytes", "torch_reserve_growth_bytes")
-    ),
-)
 
 _SLEEP_TAGS = frozenset({"weights", "kv_cache"})
 

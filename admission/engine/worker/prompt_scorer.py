@@ -19,25 +19,6 @@ from admission.engine.worker.stage import SamplingStage
 from admission.scoring import Query, Scorer, Scores
 from admission.scoring.ranks import together
 
-SEAMS = (
-    *(
-        f"vllm.v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker.{name}"
-        for name in (
-            "add_request",
-            "remove_request",
-            "compute_prompt_logprobs",
-            "compute_prompt_token_id_logprobs",
-        )
-    ),
-    *(
-        f"vllm.v1.worker.gpu.input_batch:InputBatch.{name}"
-        for name in (
-            "num_computed_prefill_tokens_np",
-            "query_start_loc_np",
-        )
-    ),
-)
-
 # vLLM sizes the KV cache by what warm-up leaves free. A request with a wider k can
 # be split over steps, so no room is kept for it.
 WARM_UP_TOP_K = 20

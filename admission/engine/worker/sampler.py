@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.engine import versions
-from admission.engine.seams import wrap
+from admission.engine.patches import wrap
 from admission.engine.worker.stage import SamplingStage
 from admission.scoring import is_allocation_failure
 
@@ -24,20 +24,6 @@ logger = logging.getLogger("vllm.admission")
 
 # Torch keeps tensors up to this size apart, where they pin no large block.
 _SMALL_TENSOR_BYTES = 1 << 20
-
-SEAMS = (
-    *(
-        f"vllm.v1.worker.gpu.sample.sampler:Sampler.{name}"
-        for name in (
-            "sample",
-            "logits_processors",
-            "return_sampling_mask",
-            "use_flashinfer",
-        )
-    ),
-    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.batch_sharder",
-    "vllm.v1.worker.gpu.model_states.interface:ModelState.compute_sample_logits",
-)
 
 
 def shape_of(runner: Any, head: HeadShape) -> SamplerShape:
@@ -98,20 +84,25 @@ def _sample_in_chunks(
     sample = partial(sample, return_logprobs=return_logprobs)
     if not stage.shapes.sampler.can_chunk(return_logprobs):
         return sample(logits, *per_row)
+    # FlashInfer draws from the device's generator, which all ranks must advance alike.
+    can_retry = can_retry and not (sampler.use_flashinfer and stage.ranks.size > 1)
     rows = logits.shape[0]
+    chunk_rows = stage.plan.sampler_chunk_rows if stage.plan else rows
+    if chunk_rows >= rows:
+        whole = partial(sample, logits, *per_row)
+        if (result := stage.attempt(whole) if can_retry else whole()) is not None:
+            return result[0], logits
+        chunk_rows = max(rows // 2, 1)
+
     tokens: list[torch.Tensor] = []
 
     def sample_the_rest(chunk_rows: int) -> torch.Tensor:
-        if chunk_rows >= rows:
-            return sample(logits, *per_row)[0]
         for start in range(sum(map(len, tokens)), rows, chunk_rows):
             chunk = slice(start, start + chunk_rows)
             tokens.append(sample(logits[chunk], *(v[chunk] for v in per_row))[0])
         return torch.cat(tokens)
 
-    chunk_rows = stage.plan.sampler_chunk_rows if stage.plan else rows
-    # FlashInfer draws from the device's generator, which all ranks must advance alike.
-    if not can_retry or (sampler.use_flashinfer and stage.ranks.size > 1):
+    if not can_retry:
         return sample_the_rest(chunk_rows), logits
     if (sampled := stage.attempt_ever_smaller(sample_the_rest, chunk_rows)) is None:
         raise MemoryError("no memory to sample even one row")

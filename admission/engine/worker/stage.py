@@ -21,7 +21,7 @@ logger = logging.getLogger("vllm.admission")
 T = TypeVar("T")
 
 # Of the steps that fit in the floor workspace, one in this many takes a reading.
-READING_INTERVAL_STEPS = 16
+READING_INTERVAL_STEPS = 64
 
 
 class SamplingStage:
@@ -57,10 +57,6 @@ class SamplingStage:
         self._failed_allocations = 0
         # For the steps that the scheduler sent before it heard of a failure.
         self._fallback_plans: list[StepPlan] = []
-
-    @property
-    def is_hopeless(self) -> bool:
-        return self.must_skip
 
     def expire_reading(self) -> None:
         """Make the next planned step take a reading. Call it on every rank."""
@@ -180,7 +176,7 @@ class SamplingStage:
                 "vllm-admission: sampling ran out of memory; taking smaller steps"
             )
         report = StepReport(
-            max(headroom_bytes, 0),
+            headroom_bytes,
             estimated_bytes,
             max(peak_bytes, 0),
             failures,
