@@ -5,6 +5,7 @@ and for a sweep of fixed limits. A server's tail needs a machine that is otherwi
 """
 
 import asyncio
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -154,8 +155,10 @@ def serve(size: str) -> Any:
         num_hidden_layers=layers,
     )
     flags = "--dtype=float32", f"--max-num-batched-tokens={STEP_TOKENS}"
-    # One thread leaves a core for the API server and the clients.
-    return server(model, *flags, policy="", env={"OMP_NUM_THREADS": "1"})
+    # One thread leaves a core for the API server and the clients. It is set here
+    # because servers are forked from a process that has already imported torch.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    return server(model, *flags, policy="")
 
 
 def plot(curves: Curves, path: Path) -> None:
