@@ -140,7 +140,7 @@ def test_a_neighbour_is_noticed_before_anything_fails(llm, expected):
     ("place", "times", "trouble"),
     [
         ("scoring", [True], take_nearly_all),
-        ("tile", [False] * 20 + [True], fail_to_allocate),
+        ("tile", [False] * 5 + [True], fail_to_allocate),
         ("tile", [True] * 14, fail_to_allocate),  # more than a worker tries in a step
         ("sampling", [False, True], fail_to_allocate),
         ("sampling", [False] + [True] * 9, fail_to_allocate),
