@@ -6,20 +6,26 @@ import sys
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
-    "--tasks", help="a folder of lm-eval tasks; without it, lm-eval is left out"
+    "--mmlu",
+    help="a folder with MMLU's CSV files; without it, lm-eval is left out",
 )
-tasks = parser.parse_args().tasks
+mmlu = parser.parse_args().mmlu
+with_mmlu = ["--mmlu", mmlu] if mmlu else []
 
 commands = [
+    ["gpu"],  # which does nothing without one
+    ["host"],
     ["stage"],
     ["engine"],
     ["scheduling"],
     ["rendering"],
     ["rendering", "--memory"],
-    ["serving"],
+    ["serving", *with_mmlu],
+    ["teacher"],
+    ["latency"],
     ["soak"],
 ]
-if tasks:
-    commands.append(["evaluation", "--tasks", tasks])
+if mmlu:
+    commands.append(["evaluation", *with_mmlu])
 for name, *arguments in commands:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from admission.controller import refusals
 from admission.controller.budget import Budget, is_underestimate
 from admission.controller.plan import Job, Span, StepPlan, StepReport
-from admission.controller.record import Claim, Demand, Record
+from admission.controller.record import Claim, Demand, Record, shared_demand
 from admission.controller.refusals import Refusal
 from admission.controller.step import StepBudget, floor_bytes, preferred_chunk
 from admission.controller.waiting import Waiting
@@ -53,6 +53,7 @@ class Controller:
         self._last_question: object = None
         self._had_room = False
         self._floor_bytes = lru_cache(1024)(partial(floor_bytes, shapes))
+        self._sampler_bytes = lru_cache(1024)(partial(whole_sampler_bytes, shapes))
         self._waiting = Waiting()
         self._step = self._new_step()
         self._cut_short: set[str] = set()
@@ -84,7 +85,7 @@ class Controller:
         self._count_demand(record.demand, -1)
         if record.sheet:
             record.sheet.close()
-        record.demand, record.sheet = Demand(record.demand.sampling), None
+        record.demand, record.sheet = shared_demand(record.demand.sampling, None), None
         self._count_demand(record.demand, 1)
 
     def forget(self, req_id: str) -> None:
@@ -167,7 +168,7 @@ class Controller:
         )
         results = load.result_bytes * self.shapes.steps_in_flight
         plan = preferred.shrunk_to(self.shapes, self.budget_bytes - results)
-        if self._samples_whole(load):
+        if plan is not preferred and self._samples_whole(load):
             plan = replace(plan, sampler_chunk_rows=load.sample_rows)
 
         if plan.sampler_chunk_rows < preferred.sampler_chunk_rows:
@@ -252,7 +253,7 @@ class Controller:
     def _samples_whole(self, load: Load) -> bool:
         """Whether vLLM's sampler has room to run as it does in stock."""
         plain_bytes = self.budget.plain_bytes(self.policy.memory)
-        return whole_sampler_bytes(self.shapes, load) <= plain_bytes
+        return self._sampler_bytes(load) <= plain_bytes
 
     def _job(self, output: Output, spans: list[Span]) -> Job:
         rows = sum(span.end - span.start for span in spans)
@@ -262,11 +263,7 @@ class Controller:
 
     def _worst_load(self, sample_rows: int, scoring_rows: int) -> Load:
         if self._costliest is None:
-            load = Load()
-            for demand in self._demands:
-                load = demand.added_to(load, 0, 1)
-            row_bytes = max((demand.row_bytes for demand in self._demands), default=0)
-            self._costliest = load._replace(score_bytes=row_bytes)
+            self._costliest = _costliest_row(frozenset(self._demands))
         _, sampling, _, top_k, row_bytes = self._costliest
         rows = scoring_rows if row_bytes else 0
         return Load(sample_rows, sampling, rows, top_k, rows * row_bytes)
@@ -301,3 +298,13 @@ class Controller:
         record.decisions += (action,)
         self._tally.count("decisions", action, self.policy.mode)
         return True
+
+
+@lru_cache(maxsize=256)
+def _costliest_row(demands: frozenset[Demand]) -> Load:
+    """One row that asks for all that any of these does."""
+    load = Load()
+    for demand in demands:
+        load = demand.added_to(load, 0, 1)
+    row_bytes = max((demand.row_bytes for demand in demands), default=0)
+    return load._replace(score_bytes=row_bytes)

@@ -67,6 +67,8 @@ class StepPlan:
 
     def shrunk_to(self, shapes: Shapes, workspace_bytes: float) -> "StepPlan":
         """The same rows, in chunks no larger than the workspace allows."""
+        if self.estimated_bytes(shapes) - self.load.result_bytes <= workspace_bytes:
+            return self
         fit = partial(largest_chunk, limit_bytes=workspace_bytes)
         sampler_rows = self.sampler_chunk_rows
         if shapes.sampler.can_chunk(self.load.sampling.logprobs_width > 0):

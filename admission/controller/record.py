@@ -1,7 +1,7 @@
 """What we know of a request, and what it asks of a step."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from admission.cost.sampler import Sampling
@@ -9,9 +9,9 @@ from admission.cost.step import Load, Output
 from admission.reuse.sheet import ScoreSheet
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Demand:
-    """What each of a request's rows costs. Many requests share one."""
+    """What each of a request's rows costs. Requests share one: see `shared_demand`."""
 
     sampling: Sampling = Sampling()  # noqa: RUF009 (immutable)
     # None if it has no prompt rows to score.
@@ -33,6 +33,9 @@ class Demand:
             max(load.top_k, self.top_k) if scoring_rows else load.top_k,
             load.score_bytes + scoring_rows * self.row_bytes,
         )
+
+
+shared_demand = lru_cache(maxsize=1024)(Demand)
 
 
 @dataclass(slots=True)

@@ -98,7 +98,8 @@ class Scheduler(VllmScheduler):
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._sharing.forget(request)
         self._untrack(request)
-        held = self._kv.unhashed_blocks(request) if self._enforces else ()
+        has_scored = self._enforces and request.prefix_cache_hit_limit is not None
+        held = self._kv.unhashed_blocks(request) if has_scored else ()
         result = super()._free_request(request, *args, **kwargs)
         self._kv.evict_last(held)
         return result

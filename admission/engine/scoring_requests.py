@@ -12,6 +12,10 @@ from admission.reuse.lender import Lender
 from admission.reuse.run import Run
 from admission.reuse.sheet import Loan, ScoreSheet
 
+# Waiting siblings may count on this share of the free KV blocks. The rest is for
+# those of them that the step has not reached yet.
+AWAITED_SHARE = 0.75
+
 
 class Step(NamedTuple):
     """What we keep of a step until its output returns."""
@@ -56,7 +60,10 @@ class ScoringRequests:
         self._chunks.clear()
         # Those that wait to copy a block need blocks of their own in the next step.
         # Were none left, they would evict the very blocks that they wait for.
-        if self._blocks_awaited and self._blocks_awaited >= self._kv.num_free_blocks():
+        if (
+            self._blocks_awaited
+            and self._blocks_awaited >= AWAITED_SHARE * self._kv.num_free_blocks()
+        ):
             return True
 
         num_waiting = len(scheduler.requests) - len(scheduler.running)

@@ -1,6 +1,5 @@
 """vLLM's requests, in the terms of the controller and the lender."""
 
-import functools
 import hashlib
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ from vllm.v1.core.sched.prefix_lm_scheduler import PrefixLMScheduler
 from vllm.v1.request import Request, RequestStatus
 
 from admission.controller.plan import Job
-from admission.controller.record import Claim, Demand, Record
+from admission.controller.record import Claim, Record, shared_demand
 from admission.cost.sampler import TOP_K, TOP_P, Sampling
 from admission.cost.step import Output
 from admission.engine import versions
@@ -22,17 +21,15 @@ from admission.reuse.lender import Lender
 from admission.reuse.run import Columns, Prompt, Run
 from admission.reuse.sheet import ScoreSheet
 
-_shared_demand = functools.lru_cache(maxsize=1024)(Demand)
-
 
 def record_for(request: Request, scheduler: Any, lender: Lender) -> Record:
-    record = Record(_shared_demand(), request.priority, request.arrival_time)
+    record = Record(shared_demand(), request.priority, request.arrival_time)
     if (params := request.sampling_params) is None:
         return record
     tags, vocab_size = take_tags(params), scheduler.controller.shapes.head.vocab_size
     record.caller = ("user", tags.user) if tags.user else ("call", tags.call)
     prompt = _prompt(request, tags, scheduler)
-    record.demand = _shared_demand(
+    record.demand = shared_demand(
         _sampling(params, vocab_size), prompt and prompt.output
     )
     if prompt:

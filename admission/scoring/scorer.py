@@ -1,6 +1,5 @@
 """The scorer: it makes logits a tile at a time, and has each reduced at once."""
 
-
 import torch
 from torch import Tensor
 

@@ -59,7 +59,10 @@ def test_a_prompt_resumes_one_token_before_it_parts(async_scheduling):
 def test_an_evaluation_computes_its_prefix_tree(stem, async_scheduling, blocks):
     prompts = questions(60, stem)
     options = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "blocks": blocks}
-    steps = run(BareEngine(async_scheduling=async_scheduling, **options), prompts)
+    engine = BareEngine(async_scheduling=async_scheduling, **options)
+    # A KV cache this small goes with a large model, whose tokens outweigh a step.
+    engine.scheduler.lender.step_tokens = 400 if blocks == 1000 else 25
+    steps = run(engine, prompts)
     assert tokens_in(steps) <= 1.1 * (tree_nodes(prompts) + len(prompts))
     assert len(steps) <= (3 if blocks == 1000 else 10)
 
