@@ -27,11 +27,13 @@ ATTRIBUTES = {
     "config:ParallelConfig": "_api_process_count data_parallel_index "
     "decode_context_parallel_size distributed_executor_backend "
     "prefill_context_parallel_size tensor_parallel_size worker_cls "
-    "worker_extension_cls world_size",
+    "worker_extension_cls world_size pipeline_parallel_size",
     "config:SchedulerConfig": "async_scheduling disable_chunked_mm_input "
-    "enable_chunked_prefill get_scheduler_cls policy scheduler_cls",
+    "enable_chunked_prefill get_scheduler_cls max_num_batched_tokens policy "
+    "scheduler_cls",
     # Requests.
-    "sampling_params:SamplingParams": "all_stop_token_ids allowed_token_ids bad_words "
+    "sampling_params:SamplingParams": "_detokenize_logprobs all_stop_token_ids "
+    "allowed_token_ids bad_words "
     "bad_words_token_ids detokenize extra_args flat_logprobs frequency_penalty "
     "ignore_eos logit_bias logprob_token_ids logprobs max_tokens min_p min_tokens n "
     "num_logprobs output_kind presence_penalty prompt_logprob_start "
@@ -42,7 +44,8 @@ ATTRIBUTES = {
     "lora.request:LoRARequest": "load_inplace lora_int_id lora_name lora_path",
     "multimodal.inputs:MultiModalFeatureSpec": "identifier mm_hash mm_position",
     "multimodal.inputs:PlaceholderRange": "length offset",
-    "v1.request:Request": "_all_token_ids arrival_time cache_salt drop_stale_output "
+    "v1.request:Request": "_all_token_ids arrival_time block_hashes cache_salt "
+    "drop_stale_output is_prefill_chunk "
     "get_prefix_cache_hit_limit is_finished lora_request mm_features "
     "next_decode_eligible_step num_computed_tokens num_output_placeholders "
     "num_output_tokens num_preemptions num_prompt_tokens num_stale_output_tokens "
@@ -59,6 +62,8 @@ ATTRIBUTES = {
     "need_mamba_block_aligned_split num_prefill_lookahead num_spec_tokens "
     "prefix_replay_tokens requests running waiting"
     + ("" if IS_0_35 else " prefill_chunk_alignment"),
+    "v1.core.sched.request_queue:SchedulingPolicy": "PRIORITY",
+    "v1.core.sched.request_queue:TalliedRequestQueue": "_queue",
     "v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens "
     "scheduled_spec_decode_tokens total_num_scheduled_tokens",
     "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator "
@@ -104,6 +109,7 @@ ATTRIBUTES = {
     f"{_EMBEDDING}ShardIndices": "org_vocab_end_index org_vocab_start_index",
     # A front end.
     "entrypoints.llm:LLM": "llm_engine",
+    "v1.engine.llm_engine:LLMEngine": "get_num_unfinished_requests",
     "v1.engine.async_llm:AsyncLLM": "abort engine_core input_processor output_handler "
     "output_processor renderer",
     "v1.engine.core_client": "InprocClient SyncMPClient",

@@ -67,8 +67,8 @@ class Bench:
         (200, 1, True, 512, set()),
         (10, 1, True, 256, {"shrink"}),
         (3, 1, False, 32, {"shrink", "split"}),
-        (60, 1000, False, 160, {"split"}),
-        (10, 1000, False, 16, {"shrink", "split"}),
+        (60, 1000, False, 112, {"split"}),
+        (10, 1000, False, 8, {"shrink", "split"}),
     ],
 )
 def test_it_takes_the_first_action_that_fits(

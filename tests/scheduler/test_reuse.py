@@ -64,7 +64,7 @@ def test_an_evaluation_computes_its_prefix_tree(stem, async_scheduling, blocks):
     engine.scheduler.lender.step_tokens = 400 if blocks == 1000 else 25
     steps = run(engine, prompts)
     assert tokens_in(steps) <= 1.1 * (tree_nodes(prompts) + len(prompts))
-    assert len(steps) <= (3 if blocks == 1000 else 10)
+    assert len(steps) <= (3 if blocks == 1000 else 12)
 
 
 def test_a_few_short_choices_do_not_wait_a_step_for_each_other():

@@ -89,7 +89,7 @@ class WorkerHooks:
         self.stage = stage
         if self._enforce:
             runner.prompt_logprobs_worker = prompt_scorer.PromptScorer(
-                runner, stage, current_scorer
+                stage, current_scorer
             )
             sampler.guard(runner, stage)
 

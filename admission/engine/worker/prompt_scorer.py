@@ -33,7 +33,7 @@ class PromptScorer:
     """
 
     def __init__(
-        self, runner: Any, stage: SamplingStage, current_scorer: Callable[[], Scorer]
+        self, stage: SamplingStage, current_scorer: Callable[[], Scorer]
     ) -> None:
         self._stage = stage
         self._current_scorer = current_scorer
