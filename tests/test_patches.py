@@ -27,6 +27,8 @@ OTHER_NAMES = """_replace args co_names convert_ids_to_tokens done exception exp
 expired info is_restored model_dump model_fields module openai_serving_completion post
 put_nowait reschedule run_in_executor state warning warning_once
 openai_serving_responses"""
+# Read only on the releases that have them.
+NEW_NAMES = "is_supported prefill_chunk_alignment"
 
 
 def nodes_of(paths):
@@ -63,7 +65,9 @@ def test_the_table_has_every_patch():
 def test_the_table_has_every_attribute_that_we_use():
     known = {name for kind in LIBRARY_TYPES for name in dir(kind)} | PATCHED
     known |= {
-        name for names in [OTHER_NAMES, *ATTRIBUTES.values()] for name in names.split()
+        name
+        for names in [OTHER_NAMES, NEW_NAMES, *ATTRIBUTES.values()]
+        for name in names.split()
     }
     libraries = set()
     for node in nodes_of(path for path in SOURCES if "testbed" not in path.parts):
