@@ -8,6 +8,7 @@ import asyncio
 import os
 import time
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -89,17 +90,20 @@ async def served(
                 await beside_chat(client, kind, args.steps) for _ in range(args.rounds)
             ]
 
-        for target in targets:
+        # In turn, so that a change in the machine's speed falls on both alike. Each
+        # target also starts with nothing learnt.
+        for rows, target in zip_longest(limits, targets):
+            # A fixed limit that can be edited live covers scored tokens only.
+            set_policy(running, f"scoring: {{max_rows_per_step: {rows}}}")
+            fixed += await measure("scored")
+            if target is None:
+                break
             set_policy(running, f"latency: {{max_token_gap: {target}}}")
             for kind in chat_traffic.FLOODS:
                 case, runs = f"{name}, {kind}, {1e3 * target:g} ms", await measure(kind)
                 add_gap(report, case, runs, target)
                 if kind == "scored":
                     paced[case] = runs
-        # A fixed limit that can be edited live covers scored tokens only.
-        for rows in limits:
-            set_policy(running, f"scoring: {{max_rows_per_step: {rows}}}")
-            fixed += await measure("scored")
     for case, runs in paced.items():
         add_rate(report, case, runs, fixed)
     curves[name] = fixed, [run for runs in paced.values() for run in runs]

@@ -80,14 +80,16 @@ class Pacer:
         return self.budget.token_limit(decodes, most_tokens)
 
     def _decode_work(self) -> Work | None:
-        """None if no request is waiting for a token after its first."""
+        """None if no request is waiting for a token after its first.
+
+        One whose last token is in flight counts: launching a large step would hold
+        that token up.
+        """
         scheduler = self._scheduler
         contexts = [
             request.num_computed_tokens
             for request in scheduler.running
-            if request.max_tokens > 1
-            and not request.is_prefill_chunk
-            and not scheduler._needs_no_more_steps(request)
+            if request.max_tokens > 1 and not request.is_prefill_chunk
         ]
         if not contexts:
             self.budget.note_nobody_decoding()

@@ -96,6 +96,16 @@ def test_with_neither_key_the_steps_and_the_queue_are_stocks():
     )
 
 
+def test_the_step_launched_over_a_streams_last_token_is_limited_too():
+    engine = TimedEngine(TARGET, async_scheduling=True, **OPTIONS)
+    add_call(engine, "chat", 1, 8, plain(30))
+    engine.step()
+    add_call(engine, "flood", 20, 2000, plain(1))
+    while "chat-0" not in engine.finished:
+        assert sum(engine.step().values()) < 500
+    assert sum(engine.step().values()) == 1024
+
+
 def test_observe_mode_shows_a_limit_and_applies_none():
     engine = TimedEngine("mode: observe\n" + TARGET + FAIR, **OPTIONS)
     steps = chat_beside(engine, plain(1), steps=60)
