@@ -158,7 +158,9 @@ def main() -> None:
     }
 
     run = asyncio.Runner().run
-    flags = f"--max-logprobs={MAX_TOP_K}", "--enable-scale-out"
+    # No model runs, and the longest answers need more than SmolLM2's context.
+    longer = '--hf-overrides={"max_position_embeddings": 32768}'
+    flags = f"--max-logprobs={MAX_TOP_K}", "--enable-scale-out", longer
     stock = run(synthetic_server(MODEL, english, *flags)).keep_pace()
     ours = run(synthetic_server(MODEL, english, *flags, FLAG)).keep_pace()
     gc.freeze()  # as `vllm serve` does once it has started
