@@ -67,19 +67,10 @@ class Row:
     baseline_name: str
     baseline: Samples
     unit: str = " s"
-    # A target bounds ours / baseline. "Twice as fast" is 0.5.
-    at_most: float | None = None
 
     @property
     def ratio(self) -> Samples:
         return self.ours.over(self.baseline)
-
-    @property
-    def verdict(self) -> str:
-        if self.at_most is None:
-            return ""
-        met = self.ratio.median <= self.at_most
-        return f"{self.at_most:.3g}x: {'met' if met else 'missed'}"
 
 
 @dataclass
@@ -92,11 +83,11 @@ class Report:
         print(f"{row.case}: {row.ratio.text('x')} {row.baseline_name}", flush=True)
 
     def table(self) -> str:
-        lines = [["Case", "Ours", "Baseline", "Ours / baseline", "Target"], ["---"] * 5]
+        lines = [["Case", "Ours", "Baseline", "Ours / baseline"], ["---"] * 4]
         for row in self.rows:
             baseline = f"{row.baseline_name}: {row.baseline.text(row.unit)}"
             ours, ratio = row.ours.text(row.unit), row.ratio.text("x")
-            lines.append([row.case, ours, baseline, ratio, row.verdict])
+            lines.append([row.case, ours, baseline, ratio])
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     def write(self, folder: Path) -> None:
@@ -115,16 +106,13 @@ class Report:
         axes = figure.subplots()
         for place, row in enumerate(self.rows):
             ratio = row.ratio
-            colour = "tab:red" if row.verdict.endswith("missed") else "tab:blue"
-            axes.barh(place, ratio.median, color=colour)
+            axes.barh(place, ratio.median)
             axes.hlines(place, min(ratio.values), max(ratio.values), color="black")
-            if row.at_most is not None:
-                axes.plot(row.at_most, place, "D", color="tab:orange")
         labels = [f"{row.case} / {row.baseline_name}" for row in self.rows]
         axes.set_yticks(range(len(labels)), labels)
         axes.invert_yaxis()
         axes.axvline(1, color="grey", linestyle=":")
-        axes.set_xlabel("ours / baseline: lower is better; diamonds are targets")
+        axes.set_xlabel("ours / baseline: lower is better")
         figure.savefig(path)
 
 

@@ -13,8 +13,7 @@ from admission.policy.model import Policy, Section
 from admission.policy.parser import Document, Key, YamlError
 from admission.policy.sizes import format_size
 
-# An engine parses between two steps, so the largest file must still be quick.
-MAX_FILE_BYTES = 16 << 10
+MAX_FILE_BYTES = 1 << 20
 MAX_MESSAGE_LENGTH = 300
 
 

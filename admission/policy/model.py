@@ -34,8 +34,13 @@ def _slip(advice: str) -> PydanticCustomError:
 def _size(value: Any) -> int:
     if not isinstance(value, str | int):
         raise ValueError("a size is a number and a unit")
-    size = parse_size(text := str(value).strip())
-    if text[-1].isdigit() and 0 < size < MIN_BARE_BYTES:
+    return parse_size(str(value).strip())
+
+
+def _budget(value: Any) -> int:
+    """A forgotten unit here would have every request refused."""
+    size = _size(value)
+    if str(value).strip()[-1].isdigit() and 0 < size < MIN_BARE_BYTES:
         unit = "GiB" if size < 64 else "MiB"
         raise _slip(f"a size with no unit counts bytes: did you mean {size}{unit}?")
     return size
@@ -58,11 +63,11 @@ _BYTES = {"type": "integer", "minimum": MIN_BARE_BYTES}
 Size = Annotated[
     NonNegativeInt,
     BeforeValidator(_size),
-    _any_of(_SIZE_TEXT, _BYTES, {"const": 0}),
+    _any_of(_SIZE_TEXT, {"type": "integer", "minimum": 0}),
     "size",
 ]
 SizeOrAuto = Annotated[
-    Annotated[PositiveInt, BeforeValidator(_size)] | None,
+    Annotated[PositiveInt, BeforeValidator(_budget)] | None,
     BeforeValidator(_auto),
     _any_of(_AUTO, _SIZE_TEXT, _BYTES),
     "size",

@@ -7,6 +7,9 @@ import yaml
 
 Key = tuple[str, ...]
 
+# An engine parses between two steps, and PyYAML is slow.
+MAX_CHARACTERS = 16 << 10
+_COMMENT = re.compile(r"(?<![^\s\ufeff])#[^\n\r\x85\u2028\u2029\0]*")
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -44,7 +47,10 @@ class Document:
         try:
             loader = _Loader(content)
             # Text that was pasted from a web page has these for spaces.
-            loader.buffer = loader.buffer.replace("\N{NO-BREAK SPACE}", " ")
+            text = loader.buffer.replace("\N{NO-BREAK SPACE}", " ")
+            loader.buffer = _COMMENT.sub("", text)
+            if len(loader.buffer) > MAX_CHARACTERS:
+                raise YamlError(f"over {MAX_CHARACTERS:,} characters without comments")
             self._root = loader.get_single_node()
             self.value = self._root and loader.construct_document(self._root)
         except yaml.MarkedYAMLError as error:

@@ -60,6 +60,13 @@ def test_nothing_set_means_the_defaults(load, content):
     assert load(content) == Policy()
 
 
+def test_long_comments_and_a_cache_size_in_bytes_are_legal(load):
+    notes = "# why we chose this, at length\n" * 5000
+    assert load(f"{notes}cache:  # {'x' * 30_000}\n  size: 65536").cache.size == 65536
+    with pytest.raises(PolicyError, match="line 5001: unknown key 'cach'"):
+        load(notes + "cach: {}")
+
+
 def test_small_sizes_are_legal_with_a_unit(load):
     policy = load("memory: {budget: 8KiB, host_budget: 1 B}\ncache: {size: 0}")
     assert (policy.memory.budget, policy.memory.host_budget) == (8192, 1)
@@ -89,7 +96,7 @@ def test_small_sizes_are_legal_with_a_unit(load):
         ("memory: {budget: 512}", "did you mean 512MiB?"),
         ("memory: {budget: 512B}", "sampling one token takes at least 8 KiB"),
         ("memory: {host_budget: 4}", "did you mean 4GiB?"),
-        ("cache: {size: 256}", "did you mean 256MiB?"),
+        ("memory: {host_budget: 256}", "did you mean 256MiB?"),
         ("latency: {max_token_gap: 50}", "such as 0.05 for 50 ms"),
         ("latency: {max_token_gap: 0.00005}", "seconds from 0.001"),
         ("scoring: {max_chunk_rows: 99999999999999999999}", "max_chunk_rows is"),
@@ -126,8 +133,10 @@ def test_a_mistake_gets_one_line_that_names_it(load, tmp_path, content, message)
 
 def test_the_size_limit(load):
     assert load("#" * MAX_FILE_BYTES) == Policy()
-    with pytest.raises(PolicyError, match="over the limit of 16 KiB"):
+    with pytest.raises(PolicyError, match="over the limit of 1 MiB"):
         load("#" * (MAX_FILE_BYTES + 1))
+    with pytest.raises(PolicyError, match="over 16,384 characters without comments"):
+        load("a: b\n" * 4000)
 
 
 def test_what_is_no_file_is_refused_without_blocking(tmp_path):
