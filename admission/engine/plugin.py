@@ -1,7 +1,8 @@
 """The entry point that vLLM loads in every process.
 
 It wraps three functions, which build a config, an engine core and a worker. Each
-does nothing more unless that engine has the plugin turned on.
+does nothing more unless that engine has the plugin turned on. A server that has it
+off gains only an answer that says so, on our own route.
 """
 
 import functools
@@ -37,9 +38,11 @@ def _wrap_core_and_worker() -> None:
 def _create_engine_config(
     create: Callable[..., Any], engine_args: EngineArgs, *args: Any, **kwargs: Any
 ) -> Any:
-    requested = engine_args.scheduler_cls
-    is_ours = _is_ours(requested)
-    if not is_ours and policy_path() is None:
+    if not _is_on(engine_args):
+        if versions.IS_SUPPORTED and "vllm.entrypoints.launchers.app" in sys.modules:
+            from admission.engine import missing_route
+
+            missing_route.install(_is_on)
         return create(engine_args, *args, **kwargs)
 
     versions.require_supported()
@@ -47,6 +50,8 @@ def _create_engine_config(
     from admission.engine import activation
     from admission.policy.source import PolicySource
 
+    requested = engine_args.scheduler_cls
+    is_ours = _is_ours(requested)
     policy_source = PolicySource(policy_path())
     # Some models get a scheduler of their own, but only if none is named.
     engine_args.scheduler_cls = None if is_ours else requested
@@ -76,6 +81,10 @@ def _extend_worker(init_device: Callable[..., None], wrapper: Any) -> None:
 
         check()
         extend(wrapper.worker, settings.policy_source.policy)
+
+
+def _is_on(arguments: Any) -> bool:
+    return _is_ours(arguments.scheduler_cls) or policy_path() is not None
 
 
 def _is_ours(scheduler_cls: str | type | None) -> bool:

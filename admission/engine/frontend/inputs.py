@@ -14,7 +14,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from admission.engine.frontend import parameters, pricing, transport
 from admission.engine.frontend.calls import current_call
 from admission.engine.frontend.recompute import asks_to_recompute, scores_prompt
-from admission.engine.frontend.scores.parts import Part, attach_part, part_of
+from admission.engine.frontend.scores.slots import Slot, attach_slot, slot_of
 from admission.engine.frontend.state import FrontEnd, front_ends
 from admission.engine.patches import wrap
 from admission.engine.tags import Tags, set_tags
@@ -38,15 +38,15 @@ def check_and_tag(
     front = front_ends.get(processor)
     if front is None or request.sampling_params is None:
         return request
-    part = part_of(params)
+    slot = slot_of(params)
     try:
-        _check(request, front, priced=part is not None)
+        _check(request, front, priced=slot is not None)
     except VLLMError:
         features = request.mm_features or ()
         front.forget_media([item.mm_hash or item.identifier for item in features])
         raise
     if scores_prompt(params) or front.takes_turns:
-        _tag(request, params, part, front)
+        _tag(request, params, slot, front)
     return request
 
 
@@ -73,7 +73,7 @@ def _check(request: EngineCoreRequest, front: FrontEnd, priced: bool) -> None:
 def _tag(
     request: EngineCoreRequest,
     asked: SamplingParams,
-    part: Part | None,
+    slot: Slot | None,
     front: FrontEnd,
 ) -> None:
     params = request.sampling_params
@@ -84,11 +84,11 @@ def _tag(
         user=call.user if call else None,
         recompute=asks_to_recompute(asked),
     )
-    if part is not None:
-        tags = msgspec.structs.replace(part.tags, call=tags.call, user=tags.user)
+    if slot is not None:
+        tags = msgspec.structs.replace(slot.tags, call=tags.call, user=tags.user)
         # Not sooner: vLLM would refuse a start at the last row that is sent.
-        params.prompt_logprob_start = part.start - 1
-        attach_part(params, part)
+        params.prompt_logprob_start = slot.start - 1
+        attach_slot(params, slot)
     elif (
         front.enforcing
         and scores_prompt(params)

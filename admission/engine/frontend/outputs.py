@@ -13,7 +13,7 @@ from vllm.v1.engine.output_processor import OutputProcessor
 from admission.engine.frontend.calls import current_call, nan_error
 from admission.engine.frontend.logprobs import KNOWN_ENTRIES, BulkLogprobs
 from admission.engine.frontend.pricing import Meter, wants_logprobs
-from admission.engine.frontend.scores.parts import PartLogprobs, take_part
+from admission.engine.frontend.scores.slots import SlotLogprobs, take_slot
 from admission.engine.frontend.state import FrontEnd, front_ends
 from admission.engine.messages import ERROR_PREFIX
 from admission.engine.patches import wrap
@@ -41,8 +41,8 @@ def equip_request(
         request.sampling_params = copy.copy(params)
     if not wants_logprobs(params):
         return
-    if part := take_part(params):
-        state.logprobs_processor = PartLogprobs(part)
+    if slot := take_slot(params):
+        state.logprobs_processor = SlotLogprobs(slot)
         return
     call, stock = current_call.get(), state.logprobs_processor
     if call is not None and not front.offline:

@@ -12,7 +12,7 @@ from vllm.lora.request import LoRARequest
 from admission.engine.frontend.calls import Call, current_call
 from admission.engine.frontend.exchange import live_exchange, open_call
 from admission.engine.frontend.scores.arguments import BadArgument, split
-from admission.engine.frontend.scores.parts import Part, Scores
+from admission.engine.frontend.scores.slots import Scores, Slot
 from admission.engine.frontend.state import FrontEnd, front_ends
 from admission.engine.messages import ERROR_PREFIX
 
@@ -47,23 +47,23 @@ def prompt_scores(
             f"{ERROR_PREFIX}this LLM has unfinished requests, whose outputs "
             "prompt_scores would discard; call llm.wait_for_completion() first"
         )
-    result, parts = split(front, prompts, start, top_k, given_ids, temperature, entropy)
+    result, slots = split(front, prompts, start, top_k, given_ids, temperature, entropy)
     with _blaming("top_k"):
         Call(front, needed_bytes=result.peak_bytes).admit_offline()
     try:
         llm.generate(
-            [part.prompt(cache_salt) for part in parts],
-            [part.params() for part in parts],
-            use_tqdm=use_tqdm if parts else False,
+            [slot.prompt(cache_salt) for slot in slots],
+            [slot.params() for slot in slots],
+            use_tqdm=use_tqdm if slots else False,
             lora_request=lora_request,
-            priority=[priority] * len(parts),
+            priority=[priority] * len(slots),
         )
     except (VLLMValidationError, GenerationError) as error:
         # `generate` counts requests, and a prompt with no rows made none.
         position, cause = next(iter(getattr(error, "failures", {0: error}).items()))
-        raise _about(error, str(cause), "prompts", parts[position].index) from None
-    for part in parts:
-        _raise_if_failed(part)
+        raise _about(error, str(cause), "prompts", slots[position].index) from None
+    for slot in slots:
+        _raise_if_failed(slot)
     return result.arrays
 
 
@@ -83,7 +83,7 @@ async def prompt_scores_async(
 ) -> Scores:
     """`prompt_scores` for an `AsyncLLM`. Cancelling it aborts its requests."""
     front = front_of(async_llm)
-    result, parts = await off_the_loop(
+    result, slots = await off_the_loop(
         front, split, front, prompts, start, top_k, given_ids, temperature, entropy
     )
     call = open_call(front, live_exchange(), priority)
@@ -94,7 +94,7 @@ async def prompt_scores_async(
             await call.admit()
         await _run(
             async_llm,
-            parts,
+            slots,
             cache_salt,
             lora_request=lora_request,
             priority=priority,
@@ -129,32 +129,32 @@ async def off_the_loop(front: FrontEnd, work: Callable[..., Any], *args: Any) ->
 
 
 async def _run(
-    engine: Any, parts: list[Part], cache_salt: str | None, **options: Any
+    engine: Any, slots: list[Slot], cache_salt: str | None, **options: Any
 ) -> None:
     name = f"scores-{secrets.token_hex(8)}"
     request_ids, queues = [], []
     try:
-        for part in parts:
-            request_ids.append(f"{name}-{part.index}")
-            prompt = {"type": "token", **part.prompt(cache_salt)}
-            with _blaming("prompts", part.index):
+        for slot in slots:
+            request_ids.append(f"{name}-{slot.index}")
+            prompt = {"type": "token", **slot.prompt(cache_salt)}
+            with _blaming("prompts", slot.index):
                 queue = await engine.add_request(
-                    request_ids[-1], prompt, part.params(), **options
+                    request_ids[-1], prompt, slot.params(), **options
                 )
             queues.append(queue)
             # Adding never blocks, so a long call would keep all others waiting.
             await asyncio.sleep(0)
-        for part, queue in zip(parts, queues, strict=True):
-            with _blaming("prompts", part.index):
+        for slot, queue in zip(slots, queues, strict=True):
+            with _blaming("prompts", slot.index):
                 await queue.get()
-            _raise_if_failed(part)
+            _raise_if_failed(slot)
     except BaseException:
         await engine.abort(request_ids)
         raise
 
 
-def _raise_if_failed(part: Part) -> None:
-    if error := part.error:
+def _raise_if_failed(slot: Slot) -> None:
+    if error := slot.error:
         raise error.to_exception()
 
 

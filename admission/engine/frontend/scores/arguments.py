@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from vllm.exceptions import VLLMValidationError
 
-from admission.engine.frontend.scores.parts import Part, Result
+from admission.engine.frontend.scores.slots import Result, Slot
 from admission.engine.frontend.state import FrontEnd
 from admission.engine.messages import ERROR_PREFIX
 from admission.engine.tags import Tags
@@ -44,8 +44,8 @@ def split(
     given_ids: Any,
     temperature: Any,
     entropy: Any,
-) -> tuple[Result, list[Part]]:
-    """The call's result, as yet empty, and a part for each prompt that has rows."""
+) -> tuple[Result, list[Slot]]:
+    """The call's result, as yet empty, and a slot for each prompt that has rows."""
     if front.vllm_config.model_config.is_encoder_decoder:
         raise BadArgument("prompts", "cannot be scored by an encoder-decoder model")
     _check_options(front, top_k, temperature, entropy)
@@ -58,7 +58,7 @@ def split(
 
     offsets = np.cumsum([0, *rows], dtype=np.int64)
     result = Result(offsets, int(top_k), num_given, bool(entropy))
-    parts = []
+    slots = []
     for index in np.flatnonzero(rows).tolist():
         tags = Tags(
             temperature=float(temperature),
@@ -67,8 +67,8 @@ def split(
             given_ids=given[index],
             num_given=num_given,
         )
-        parts.append(Part(index, tokens[index][:-1], starts[index], tags, result))
-    return result, parts
+        slots.append(Slot(index, tokens[index][:-1], starts[index], tags, result))
+    return result, slots
 
 
 def _check_options(front: FrontEnd, top_k: Any, temperature: Any, entropy: Any) -> None:

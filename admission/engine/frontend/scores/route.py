@@ -16,7 +16,7 @@ from vllm.entrypoints.serve.utils import api_utils
 from vllm.exceptions import VLLMValidationError
 
 from admission.engine.frontend.scores import api
-from admission.engine.frontend.scores.parts import Scores
+from admission.engine.frontend.scores.slots import Scores
 from admission.engine.messages import ERROR_PREFIX
 
 MEDIA_TYPE = "application/octet-stream"

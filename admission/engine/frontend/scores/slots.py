@@ -1,4 +1,4 @@
-"""A call's result arrays, and each prompt's request to fill its part of them."""
+"""A call's result arrays, and each prompt's request to fill its slot of them."""
 
 import functools
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from admission.engine.tags import Tags
 
 Scores = dict[str, np.ndarray]
 
-_ATTRIBUTE = "admission_part"
+_ATTRIBUTE = "admission_slot"
 
 
 @dataclass
@@ -54,8 +54,8 @@ class Result:
 
 
 @dataclass
-class Part:
-    """A prompt that has rows to score."""
+class Slot:
+    """A prompt that has rows to score, and its place in the result."""
 
     index: int
     # All but the last token, which the model need not read: see `Tags.last_target`.
@@ -79,7 +79,7 @@ class Part:
             output_kind=RequestOutputKind.FINAL_ONLY,
             skip_clone=True,
         )
-        attach_part(params, self)
+        attach_slot(params, self)
         return params
 
     def fill(self, output: EngineCoreOutput) -> None:
@@ -114,27 +114,27 @@ class Part:
         return self.result.arrays[name][first:end]
 
 
-class PartLogprobs(LogprobsProcessor):
+class SlotLogprobs(LogprobsProcessor):
     """Takes the engine's arrays before vLLM can make objects of them."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, slot: Slot) -> None:
         super().__init__(None, None, None, None, None, None)
-        self._part = part
+        self._slot = slot
 
     def update_from_output(self, output: EngineCoreOutput, *_: Any) -> None:
         if output.new_prompt_logprobs_tensors is not None:
-            self._part.fill(output)
+            self._slot.fill(output)
 
 
-# A part rides on its request's params as far as the output processor. It is no
+# A slot rides on its request's params as far as the output processor. It is no
 # field of theirs, so it is not sent to the engine.
-def attach_part(params: SamplingParams, part: Part) -> None:
-    setattr(params, _ATTRIBUTE, part)
+def attach_slot(params: SamplingParams, slot: Slot) -> None:
+    setattr(params, _ATTRIBUTE, slot)
 
 
-def part_of(params: Any) -> Part | None:
+def slot_of(params: Any) -> Slot | None:
     return getattr(params, _ATTRIBUTE, None)
 
 
-def take_part(params: SamplingParams) -> Part | None:
+def take_slot(params: SamplingParams) -> Slot | None:
     return params.__dict__.pop(_ATTRIBUTE, None)
