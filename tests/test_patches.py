@@ -23,10 +23,10 @@ LIBRARY_TYPES = [
     *(np.ndarray, torch.Tensor, torch.nn.Module(), torch.cuda.Event, torch.Generator),
 ]
 # Of library objects that the list above lacks, and of what vLLM only returns.
-OTHER_NAMES = """_replace add_route args co_names convert_ids_to_tokens done exception expanduser
-expired info is_restored model_dump model_fields module openai_serving_completion post
-put_nowait reschedule run_in_executor state warning warning_once
-openai_serving_responses"""
+OTHER_NAMES = """_replace add_route args co_names convert_ids_to_tokens done exception
+expanduser expired info is_restored model_dump model_fields module
+openai_serving_completion openai_serving_responses post put_nowait reschedule
+run_in_executor state warning warning_once"""
 # Read only on the releases that have them.
 NEW_NAMES = "is_supported prefill_chunk_alignment"
 

@@ -127,7 +127,7 @@ class TestOneEngine:
 
     def test_extra_args_are_reused_only_within_their_call(self, llm):
         for _ in range(2):
-            assert score(llm, [PROMPT] * 2, extra_args={"a": 1}) == [0, 10 * BLOCK]
+            assert score(llm, [PROMPT] * 2, extra_args={"a": 1}) == [0, WHOLE]
 
     def test_a_plain_request_reuses_the_kv_of_a_scoring_one(self, llm):
         score(llm, [PROMPT])
@@ -177,7 +177,7 @@ class TestOneEngine:
             assert score(llm, [PROMPT, PROMPT]) == [0, 0]
             set_policy(llm, "")
         assert metric(llm, "cache_bytes") == 0
-        assert score(llm, [PROMPT, PROMPT]) == [0, 10 * BLOCK]
+        assert score(llm, [PROMPT, PROMPT]) == [0, WHOLE]
 
 
 def test_a_sliding_window_model(models):
@@ -185,7 +185,7 @@ def test_a_sliding_window_model(models):
         seal(llm)
         reuse_every_token(llm)
         hits = score(llm, [PROMPT, [*PROMPT[:-1], 5], [*PROMPT[:70], 5]])
-        assert hits[1] == 10 * BLOCK
+        assert hits[1] == resumed(len(PROMPT) - 2)
         places = range(len(PROMPT) - BLOCK - 1, len(PROMPT))
         hits = score(llm, [[*PROMPT[:place], 6] for place in places])
         assert hits == [resumed(place - 1) for place in places]

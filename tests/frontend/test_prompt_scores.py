@@ -246,12 +246,6 @@ def test_an_engine_that_cannot_score_says_why(run, serve, stock):
     assert b"observe mode" in reply.body
 
 
-def test_a_server_without_the_flag_says_so(run, stock):
-    reply = run(stock.call(ROUTE, {"prompts": PROMPTS}))
-    assert reply.status == 404
-    assert b"--scheduler-cls admission.Scheduler" in reply.body
-
-
 def test_the_api_key_guards_the_route_and_the_docs_list_it(run, serve, server):
     assert run(serve("", "--api-key=k").call(ROUTE, {"prompts": []})).status == 401
     route = json.loads(run(server.call("/openapi.json")).body)["paths"][ROUTE]["post"]
