@@ -89,8 +89,9 @@ def test_a_small_budget_splits_a_wide_request_and_the_result_is_whole(models):
         set_policy(llm, "memory: {budget: 8MiB}")
         outputs = generate(llm, prompts, scoring(1000))
         assert metric(llm, "decisions_total", action="split") == 1
-        steps = metric(llm, "step_estimated_bytes_count")
-        assert steps > 2
+        assert metric(llm, "chunk_rows_count") > 2  # one for each step
+        steps = metric(llm, "step_estimated_bytes_count")  # those that were measured
+        assert steps > 0
         assert metric(llm, "step_estimated_bytes_bucket", le="8.388608e+06") == steps
         assert metric(llm, "scored_rows_total") == 1199
     # With a thousand values a row, most rows have a near-tie.

@@ -214,7 +214,7 @@ def test_those_parameters_do_end_stock(models, name):
 
 
 def test_offline_refusals_are_exceptions_and_nothing_waits_for_host_memory(models):
-    policy = "memory: {host_budget: 1KiB, budget: 1MiB}"
+    policy = "memory: {host_budget: 1KiB, budget: 2MiB}"
     with engine(
         narrow_model(154_880), policy=policy, max_logprobs=-1, env=OWN_PROCESS
     ) as llm:
