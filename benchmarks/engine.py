@@ -83,30 +83,42 @@ def one_rank(report: Report, rounds: int, name: str) -> None:
             set_policy(ours, policy)
             return seconds(ours, batch)
 
-        unrelated = [(short, scoring(1))] * 8
         runs = {
             "together": partial(under, "", narrow + wide),
             "apart": lambda: under("", narrow) + under("", wide),
-            "cached": partial(under, "", unrelated),
-            "uncached": partial(under, "cache: {size: 0}", unrelated),
         }
-        taken = interleave(runs, 3 * rounds, warm_ups=0)
-        report.add(
-            Row(
-                f"{name}: k=1 and k=1,000 together",
-                taken["together"],
-                "apart",
-                taken["apart"],
-            )
-        )
-        report.add(
-            Row(
-                f"{name}: prompts that share nothing",
-                taken["cached"],
-                "no cache",
-                taken["uncached"],
-            )
-        )
+        taken = interleave(runs, rounds, warm_ups=0)
+        case = f"{name}: k=1 and k=1,000 together"
+        report.add(Row(case, taken["together"], "apart", taken["apart"]))
+        cost_of_reuse(report, 5 * rounds, ours, name)
+
+
+def cost_of_reuse(report: Report, rounds: int, llm: Any, name: str) -> None:
+    """Where there is little or nothing to share."""
+
+    def unrelated() -> list[list[int]]:
+        return [random_tokens(64, next(_seeds), 49_152) for _ in range(8)]
+
+    def choices() -> list[list[int]]:
+        question = random_tokens(25, next(_seeds), 49_152)
+        return [question + random_tokens(4, next(_seeds), 49_152) for _ in range(4)]
+
+    def measure(make: Callable[[], Any], policy: str, steps: list[int]) -> float:
+        set_policy(llm, policy)
+        before = core_of(llm).num_executed_steps
+        taken = timed(partial(generate, llm, make(), scoring(1)))()
+        steps.append(core_of(llm).num_executed_steps - before)
+        return taken
+
+    for case, make in ("unrelated prompts", unrelated), ("four short choices", choices):
+        on, off = [], []
+        runs = {
+            "on": partial(measure, make, "", on),
+            "off": partial(measure, make, "cache: {size: 0}", off),
+        }
+        taken = interleave(runs, rounds)
+        label = f"{name}: {case}, in {max(on)} steps against {max(off)}"
+        report.add(Row(label, taken["on"], "reuse off", taken["off"]))
 
 
 def _time_the_sampler(worker: Any) -> None:

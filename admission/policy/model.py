@@ -129,8 +129,8 @@ class Memory(Section):
         needed = max(MIN_BUDGET_BYTES, (info.context or {}).get("row_bytes", 0))
         if budget is not None and budget < needed:
             raise _slip(
-                f"sampling one token takes at least {format_size(needed)}, so every "
-                "request would be refused: check the unit, as in 512MiB"
+                f"sampling one token takes at least {format_size(needed)}, so chat "
+                "requests would be refused: check the unit, as in 512MiB"
             )
         return budget
 
