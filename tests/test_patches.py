@@ -20,13 +20,13 @@ ADAPTERS = sorted((ROOT / "admission/engine").rglob("*.py"))
 PATCHED = {name for functions in PATCHES.values() for name in functions}
 LIBRARY_TYPES = [
     *(dict, list, str, set, bytes, int, collections.deque, re.Pattern),
-    *(np.ndarray, torch.Tensor, torch.nn.Module(), torch.cuda.Event, torch.Generator),
+    *(np.ndarray, torch.Tensor, torch.nn.Module(), torch.Generator),
 ]
 # Of library objects that the list above lacks, and of what vLLM only returns.
 OTHER_NAMES = """_replace add_route args co_names convert_ids_to_tokens done exception
 expanduser expired info is_restored model_dump model_fields module
 openai_serving_completion openai_serving_responses post put_nowait reschedule
-run_in_executor state warning warning_once"""
+elapsed_time query record run_in_executor state wait warning warning_once"""
 # Read only on the releases that have them.
 NEW_NAMES = "is_supported prefill_chunk_alignment"
 

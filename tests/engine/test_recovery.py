@@ -106,7 +106,7 @@ def restore(worker):
 
 
 def take_nearly_all(worker):
-    worker.set_headroom(7 * MIB)
+    worker.set_headroom(MIB)  # the floor workspace comes on top
 
 
 def fail_to_allocate(worker):

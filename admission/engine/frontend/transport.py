@@ -5,6 +5,7 @@ have changed since. A failure there ends the engine's input thread.
 """
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ def fault(request: EngineCoreRequest) -> VLLMValidationError | None:
     if isinstance(options.request_id, str) and isinstance(options.arrival_time, float):
         options.request_id, options.arrival_time = "", 0.0
     try:
-        frames = MsgpackEncoder().encode(options)
+        frames = _encoder_of(threading.get_ident()).encode(options)
         if len(frames) == 1 and len(frames[0]) <= _MAX_REMEMBERED_BYTES:
             _decode_once(frames[0])
         else:
@@ -40,6 +41,12 @@ def fault(request: EngineCoreRequest) -> VLLMValidationError | None:
             f"it (with the model's EOS ids among stop_token_ids): {cause}"
         )
     return None
+
+
+@functools.lru_cache(maxsize=64)
+def _encoder_of(thread: int) -> MsgpackEncoder:
+    """An encoder is slow to build, and serves one thread at a time."""
+    return MsgpackEncoder()
 
 
 def _decode(frames: bytes | Sequence[Any]) -> None:
