@@ -26,6 +26,6 @@ commands = [
     ["soak"],
 ]
 if mmlu:
-    commands.append(["evaluation", *with_mmlu])
+    commands += [["evaluation", *with_mmlu], ["picture"]]
 for name, *arguments in commands:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

@@ -8,7 +8,7 @@ mode: enforce              # observe: decide and export, but change nothing
 
 memory:
   budget: auto             # a cap on the sampling stage, such as 512MiB; auto sets none beyond headroom
-  headroom_share: 0.8      # the share of measured headroom that one step may use
+  headroom_share: 0.8      # the share of measured headroom that one step's scoring may use
   host_budget: auto        # results in flight in the API servers; auto is a quarter of what is free
 
 scoring:

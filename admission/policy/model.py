@@ -111,7 +111,8 @@ class Memory(Section):
     )
     headroom_share: float = _key(
         0.8,
-        "The share of measured headroom that one step may use.",
+        "The share of measured headroom that one step's scoring may use. "
+        "Below 0.8 it limits vLLM's sampler too.",
         allowed="a number above 0 and at most 1, such as 0.8",
         gt=0,
         le=1,
