@@ -77,6 +77,7 @@ RESPONSE_EVENTS = Form(row_bytes=5600, entry_bytes=102)
 # their dump, and two copies of the text.
 PROMPT_DUMPED = Form(row_bytes=1000, entry_bytes=1100)
 SAMPLED_DUMPED = Form(row_bytes=2800, entry_bytes=1600)
+RESPONSE_EVENTS_DUMPED = Form(row_bytes=5600, entry_bytes=1600)
 
 
 def host_bytes(rows: int, top_k: int, http: bool) -> int:

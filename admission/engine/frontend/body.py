@@ -95,13 +95,14 @@ def body_for(scope: Mapping[str, Any], params: SamplingParams) -> Body | None:
     if route not in WRITTEN_ROUTES or kind == RequestOutputKind.CUMULATIVE:
         return None
     streamed = kind == RequestOutputKind.DELTA
-    if route == RESPONSES:
-        serving = scope["app"].state.openai_serving_responses
-        # A stored response is sent again by another route. Harmony has its own bytes.
-        return None if serving.enable_store or serving.use_harmony else Body(streamed)
     narrow = 0 <= (params.num_logprobs or 0) < _LEAST_STREAMED_TOP_K
     if streamed and narrow and params.prompt_logprobs is None:
         return None
+    if route == RESPONSES:
+        serving = scope["app"].state.openai_serving_responses
+        # A stored response is sent again by another route. Harmony has its own bytes.
+        if serving.enable_store or serving.use_harmony:
+            return None
     return Body(streamed)
 
 

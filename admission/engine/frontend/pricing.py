@@ -99,7 +99,7 @@ def _generated_forms(call: Call, params: SamplingParams) -> list[host.Form]:
     if params.flat_logprobs and not params._detokenize_logprobs:
         return [host.TOKENS_JSON]  # vLLM writes these from arrays itself
     if kept is not host.PACKED:
-        return [host.SAMPLED_DUMPED]
+        return [host.RESPONSE_EVENTS_DUMPED if streamed else host.SAMPLED_DUMPED]
     if streamed:
         return [host.RESPONSE_EVENTS]
     text = host.COMPLETION_JSON if _route() == COMPLETIONS else host.CHAT_JSON
