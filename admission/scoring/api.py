@@ -78,7 +78,10 @@ def _chunk_within(limit: int | None, shape: HeadShape, rows: int, top_k: int) ->
     if not isinstance(limit, int | float):
         raise TypeError(f"workspace_bytes must be a number, not {limit!r}")
     cost = partial(scoring_bytes, shape, rows, top_k=top_k)
-    chunk_rows = largest_chunk(full_speed_rows(shape, top_k), cost, limit)
+    fastest = full_speed_rows(shape, top_k)
+    chunk_rows = largest_chunk(fastest, cost, limit)
+    # Small chunks are slow, so a size halfway to the next power of two is worth trying.
+    chunk_rows = largest_chunk(min(chunk_rows * 3 // 2, fastest), cost, limit)
     if cost(chunk_rows) <= limit:
         return chunk_rows
     if shape.is_first_matmul:
