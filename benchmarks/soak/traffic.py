@@ -192,7 +192,12 @@ def soak(requests: int, failure_rate: float = 0.02, seed: int = 0) -> Result:
     """Raises at the first answer that is lost or wrong."""
     with tempfile.NamedTemporaryFile() as file:
         controls = open_controls(file.name, create=True)
-        env = {CONTROLS_VARIABLE: file.name, "ADMISSION_TESTBED_PROFILE": "1"}
+        env = {
+            CONTROLS_VARIABLE: file.name,
+            "ADMISSION_TESTBED_PROFILE": "1",
+            # Or the server may close an idle connection just as the client reuses it.
+            "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
+        }
         model = narrow_model(VOCAB_SIZE)
         with server(model, *FLAGS, headroom=64 * MIB, env=env) as running:
             run = Soak(running, controls, seed)
