@@ -12,7 +12,11 @@ from benchmarks.harness import Samples
 CASES = [
     ("lm-eval, 5-shot MMLU", "evaluation", "5-shot, vllm"),
     ("lm-eval, zero-shot MMLU", "evaluation", "zero-shot, letters, vllm"),
-    ("A teacher's top 100 as arrays (host)", "teacher", "HTTP, 16 x 1,000 tokens, k=100"),
+    (
+        "A teacher's top 100 as arrays (host)",
+        "teacher",
+        "HTTP, 16 x 1,000 tokens, k=100",
+    ),
     ("MMLU over HTTP (host)", "serving", "the server's CPU time"),
     ("One prompt of 2,048 tokens", "engine", "SmolLM2: 2,048 tokens"),
     ("256 streams, no scoring (host)", "host", "256 streams"),
