@@ -197,7 +197,8 @@ def test_batched_chat(run, ours, stock):
 @pytest.mark.parametrize("top_k", [0, 20])
 def test_responses(run, ours, stock, top_k, stream):
     body = RESPONSE | {"top_logprobs": top_k, "stream": stream}
-    assert_same(run, ours, stock, "/v1/responses", body)
+    narrow_stream = stream and top_k == 0
+    assert_same(run, ours, stock, "/v1/responses", body, written=not narrow_stream)
 
 
 def test_a_stored_response_keeps_its_logprobs(run, ours):
