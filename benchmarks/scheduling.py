@@ -59,7 +59,8 @@ def queued(count: int, policy: str = "", siblings: int = 4) -> float:
 def long_prompt(tokens: int) -> float:
     """Microseconds a row, scored once and then read from the cache."""
     engine = TimedEngine(max_model_len=4096)
-    engine.scheduler.max_model_len = 2 * tokens
+    scheduler = engine.scheduler
+    scheduler.max_model_len = scheduler.kv_cache_manager.max_model_len = 2 * tokens
     for req_id in "ab":
         engine.add(req_id, random_tokens(tokens), scoring(20))
     engine.run()
@@ -70,16 +71,8 @@ def main() -> None:
     args = argument_parser(__doc__, rounds=2).parse_args()
     report = Report("scheduling")
     taken = interleave({"ours": decoding(True), "stock": decoding(False)}, 41)
-    report.add(
-        Row(
-            "256 decodes, no scoring",
-            taken["ours"],
-            "stock",
-            taken["stock"],
-            " µs a step",
-            1.05,
-        )
-    )
+    case = "256 decodes, no scoring"
+    report.add(Row(case, taken["ours"], "stock", taken["stock"], " µs a step"))
 
     splitting = "scoring: {max_rows_per_step: 512}"
     for case, run, baseline_name, baseline, unit in [
