@@ -1,20 +1,26 @@
 BIN := .venv/bin
 
+# The tests on the CPU testbed, then those of the GPU's own code, on the phantom.
+define run_tests
+	$(1)/pytest --ignore tests/gpu $(2)
+	$(1)/python -m tests.phantom pytest -rfEs tests/gpu $(2)
+endef
+
 .PHONY: demo test test-all test-previous lint bench
 
 demo: .venv/installed
 	$(BIN)/admission demo
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow"
+	$(call run_tests,$(BIN),-m "not slow")
 
 test-all: .venv/installed
-	$(BIN)/pytest
+	$(call run_tests,$(BIN))
 
 test-previous:
 	test -d .venv-previous || uv venv --python ">=3.11,<3.15" .venv-previous
 	uv pip install --python .venv-previous/bin/python --compile-bytecode vllm==0.35.0 -e ".[dev]"
-	.venv-previous/bin/pytest -m "not slow"
+	$(call run_tests,.venv-previous/bin,-m "not slow")
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -14,7 +14,6 @@ with_mmlu = ["--mmlu", mmlu] if mmlu else []
 
 commands = [
     ["gpu"],  # which does nothing without one
-    ["host"],
     ["stage"],
     ["engine"],
     ["scheduling"],
@@ -27,5 +26,7 @@ commands = [
 ]
 if mmlu:
     commands += [["evaluation", *with_mmlu], ["picture"]]
+host = [sys.executable, "-m", "benchmarks.host"]
+subprocess.run([sys.executable, "-m", "tests.phantom", *host], check=True)
 for name, *arguments in commands:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

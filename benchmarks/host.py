@@ -1,90 +1,105 @@
-"""What a GPU waits for, measured without one: launches, and the host's CPU time.
+"""What a GPU waits for: the host's time, with an 8B model on vLLM's defaults.
 
-The model is so small that its arithmetic does not count. CPU time is the front end's
-and the engine's together.
+On the phantom the device takes no time, so a call's seconds are the host's alone:
+`python -m tests.phantom python -m benchmarks.host`. On a real GPU they include its own.
 """
 
-import os
+import ctypes
+import itertools
+import time
+from contextlib import ExitStack
 from functools import partial
+from typing import Any, NamedTuple
 
-import benchmarks.pairs  # noqa: F401  # isort: skip  # it turns the testbed on
+import psutil
 import torch
 
-from admission.cost.scoring import full_speed_rows
+from admission.cli import engines
+from admission.cli.side import Side, side
+from admission.cli.workloads import Workload, seconds_for, workload
 from benchmarks.harness import Report, Row, Samples, argument_parser
-from benchmarks.sides import Case, Prompts, both_sides, compare
-from tests.scoring.conftest import scorer_for
-from tests.scoring.fake_cuda import fake_problem, watch_scoring
-from tests.support import engine, model_folder, random_tokens
-from tests.support.engines import OWN_PROCESS
+from tests.gpu.engines import full_size
 
-# Rows, vocabulary, hidden size and k.
-CALLS = [
-    (20, 151_936, 1024, 1),
-    (128, 151_936, 1024, 256),
-    (512, 151_936, 1024, 20),
-    (3000, 50_257, 768, 20),
-    (8192, 128_256, 4096, 20),
-]
-
-
-def unrelated(count: int, length: int, seed: int) -> Prompts:
-    return [random_tokens(length, f"{seed} {index}") for index in range(count)]
-
-
-def case(count: int, length: int, calls: int = 1, **params: object) -> Case:
-    return Case(partial(unrelated, count, length), params, calls)
-
-
-# Name: the case, the unit, and how many of those a call has.
+# Both engines are on the card at once.
+OPTIONS = {
+    "enforce_eager": False,
+    "kv_cache_memory_bytes": 12 << 30,
+    "gpu_memory_utilization": 0.1,
+}
+# Like a 5-shot subject of MMLU: one stem, 135 questions, and four choices for each.
+MMLU = (1, 300), (135, 60), (4, 1)
+# Each workload, how many calls make a round, and how many rounds for each `--rounds`.
+# Many short rounds let a busy machine's noise fall on both sides alike.
 CASES = {
-    "20 tokens, no scoring": (case(1, 20, calls=4), "request", 1),
-    "one stream": (case(1, 32, max_tokens=25), "step", 25),
-    "256 streams": (case(256, 8, max_tokens=8), "step", 8),
-    "20 tokens, k=1": (case(1, 20, calls=4, prompt_logprobs=1), "request", 1),
-    "400 x 60 tokens, k=1": (case(400, 60, prompt_logprobs=1), "request", 400),
-    "4 x 500 tokens, k=20": (case(4, 500, prompt_logprobs=20), "row", 4 * 499),
+    "20 tokens, no scoring": (workload((1, 20)), 5, 20),
+    "one stream of 50": (workload((1, 32), max_tokens=50), 1, 5),
+    "256 streams of 48": (workload((256, 8), max_tokens=48, temperature=1.0), 1, 2),
+    "20 tokens, k=1": (workload((1, 20), prompt_logprobs=1), 5, 20),
+    "400 x 60 tokens, k=1": (workload((400, 60), prompt_logprobs=1), 1, 2),
+    "6 x 4,000 tokens, k=20": (workload((6, 4000), prompt_logprobs=20), 1, 1),
+    "MMLU, k=1": (workload(*MMLU, prompt_logprobs=1), 1, 1),
+    "MMLU, no scoring": (workload(*MMLU), 1, 1),
 }
 
 
-def launches(report: Report) -> None:
-    for rows, vocab_size, hidden_size, top_k in CALLS:
-        with fake_problem(rows, vocab_size, hidden_size, top_k) as (
-            hidden,
-            head,
-            query,
-        ):
-            scorer = scorer_for(head)
-            chunk_rows = full_speed_rows(scorer.shape, top_k)
-            counts = watch_scoring(scorer, hidden, query, chunk_rows).launches
-        ours = Samples([counts.total() + 1])  # with the upload of the targets
-        allowed = Samples([2 * counts["mm"] + 10])
-        name = f"{rows:,} x {hidden_size:,} x {vocab_size:,}, k={top_k}: launches"
-        report.add(Row(name, ours, "2 a tile and 10 more", allowed, ""))
+class Seconds(NamedTuple):
+    wall: float
+    front_end_cpu: float
+    engine_cpu: float
 
 
-def cpu_time(report: Report, rounds: int) -> None:
-    # Spare threads would spin, and count as work.
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
-    model = model_folder("llama", num_hidden_layers=1)
-    options = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "env": OWN_PROCESS}
-    with both_sides(partial(engine, model, **options), "fork") as sides:
-        for name, (work, unit, count) in CASES.items():
-            # Many short rounds let a busy machine's noise fall on both sides alike.
-            repeats = 10 * rounds if len(work.prompts(0)) == 1 else rounds
-            taken = compare(sides, work, repeats, lambda s, n=count: 1e6 * s.cpu / n)
-            label = f"{name}: CPU time a {unit}"
-            report.add(Row(label, taken["ours"], "stock", taken["stock"], " µs"))
+def measure(llm: Any, calls: list[engines.Prompts], options: dict[str, Any]) -> Seconds:
+    clocks = [_cpu_clock(child.pid) for child in psutil.Process().children(True)]
+
+    def cpu_seconds() -> tuple[float, float]:
+        return time.process_time(), sum(map(time.clock_gettime, clocks))
+
+    before = cpu_seconds()
+    wall = seconds_for(llm, calls, options)
+    pairs = zip(before, cpu_seconds(), strict=True)
+    return Seconds(wall, *((end - start) / len(calls) for start, end in pairs))
+
+
+def _cpu_clock(pid: int) -> int:
+    """It counts nanoseconds, where psutil counts hundredths of a second."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return clock.value
+
+
+def compare(
+    sides: dict[str, Side], work: Workload, calls: int, rounds: int
+) -> dict[str, list[Seconds]]:
+    """Both get the same prompts, in an order that reverses each round."""
+    facts, seeds = sides["stock"].run(engines.facts), itertools.count()
+    taken: dict[str, list[Seconds]] = {name: [] for name in sides}
+    for index in range(1 + rounds):
+        prompts = [work.prompts(next(seeds), facts) for _ in range(calls)]
+        for name in reversed(sides) if index % 2 else sides:
+            taken[name].append(sides[name].run(measure, prompts, work.options))
+    return {name: seconds[1:] for name, seconds in taken.items()}
 
 
 def main() -> None:
-    args = argument_parser(__doc__, rounds=9, parts=["time", "launches"]).parse_args()
+    args = argument_parser(__doc__, rounds=7, parts=list(CASES)).parse_args()
+    if not torch.cuda.is_available():
+        print("There is no GPU and no phantom, so host time is left out.")
+        return
     report = Report("host")
-    if "time" in args.parts:
-        cpu_time(report, args.rounds)
-    if "launches" in args.parts:
-        launches(report)
+    with ExitStack() as stack:
+        sides = {
+            name: stack.enter_context(side(partial(full_size, "8B", is_on, **OPTIONS)))
+            for name, is_on in (("ours", True), ("stock", False))
+        }
+        for name in args.parts:
+            work, calls, rounds = CASES[name]
+            taken = compare(sides, work, calls, rounds * args.rounds)
+            for index, kind in enumerate(("", ": caller's CPU", ": engine's CPU")):
+                ours, stock = (
+                    Samples([1000 * seconds[index] for seconds in taken[side_name]])
+                    for side_name in sides
+                )
+                report.add(Row(name + kind, ours, "stock", stock, " ms"))
     report.write(args.out)
 
 

@@ -19,7 +19,7 @@ CASES = [
     ),
     ("MMLU over HTTP (host)", "serving", "the server's CPU time"),
     ("One prompt of 2,048 tokens", "engine", "SmolLM2: 2,048 tokens"),
-    ("256 streams, no scoring (host)", "host", "256 streams"),
+    ("256 streams, no scoring (host)", "host", "256 streams of 48"),
     ("One short request, no scoring (host)", "host", "20 tokens, no scoring"),
     ("One short request, scored (host)", "host", "20 tokens, k=1"),
 ]

@@ -7,6 +7,38 @@ rule_files:
 evaluation_interval: 1m
 
 tests:
+  - name: a restart without the flag
+    interval: 1m
+    input_series:
+      # With vLLM's own stats off.
+      - {series: 'up{job="a", instance="same"}', values: 1x4 0x2 1x12}
+      - series: admission_info{job="a", instance="same", model_name="m"}
+        values: 1x4 stale _x9 1x4
+      # A new pod takes the old one's place.
+      - series: admission_info{job="b", instance="old", model_name="m"}
+        values: 1x4 stale
+      - series: vllm:num_requests_running{job="b", instance="new", model_name="m"}
+        values: _x8 0x6 stale
+      # Another model never had the plugin, and a third keeps it.
+      - {series: 'up{job="b", instance="stock"}', values: 1x20}
+      - series: vllm:num_requests_running{job="b", instance="stock", model_name="n"}
+        values: 0x20
+      - {series: 'up{job="b", instance="kept"}', values: 1x20}
+      - series: admission_info{job="b", instance="kept", model_name="m"}
+        values: 1x20
+    alert_rule_test:
+      - {alertname: AdmissionPluginLost, eval_time: 9m, exp_alerts: []}
+      - alertname: AdmissionPluginLost
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: a, instance: same, severity: warning}
+            exp_annotations: &lost
+              summary: This vLLM server had vllm-admission on, and now runs without it.
+              runbook: docs/runbook.md#admissionpluginlost
+          - exp_labels: {job: b, instance: new, severity: warning}
+            exp_annotations: *lost
+      - {alertname: AdmissionPluginLost, eval_time: 16m, exp_alerts: []}
+
   - name: low headroom
     interval: 1m
     input_series:

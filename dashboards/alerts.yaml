@@ -3,6 +3,27 @@
 groups:
   - name: vllm-admission
     rules:
+      # The same instance, or a new one that serves the same model in the same job.
+      - alert: AdmissionPluginLost
+        expr: |
+          (
+            group by (job, instance) (
+              up == 1 and on (job, instance) present_over_time(admission_info[1d])
+            )
+            or
+            group by (job, instance) (
+              vllm:num_requests_running
+                and on (job, model_name) present_over_time(admission_info[1d])
+            )
+          )
+          unless on (job, instance) admission_info
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: This vLLM server had vllm-admission on, and now runs without it.
+          runbook: docs/runbook.md#admissionpluginlost
+
       - alert: AdmissionLowHeadroom
         expr: admission_headroom_bytes < 128 * 2^20
         for: 5m

@@ -96,6 +96,16 @@ SAFETY = [
 
 CONTROLLER = [
     Graph(
+        "Engines with the plugin on",
+        "By version, mode, whose kernels score, and whether calls share scores.",
+        "short",
+        {
+            "{{version}}, {{mode}}, scorer {{scorer}}, sealed {{sealed}}": (
+                f"sum by (version, mode, scorer, sealed) ({series('info')})"
+            )
+        },
+    ),
+    Graph(
         "Decisions",
         "Requests that each action applied to. In observe mode, would have applied to.",
         "reqps",

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "admission").rglob("*.py"))
 # Who may import each name, at the top of a module or inside a function.
 ALLOWED = {
-    "vllm": ("engine", "testbed", "cli.demo_engine"),
+    "vllm": ("engine", "testbed", "cli.demo", "cli.engines"),
     "torch": ("engine", "testbed", "scoring", "headroom"),
     "admission.engine": ("engine", "__init__"),
     "admission.testbed": ("testbed", "cli.demo_engine"),

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from admission.cli import check, demo, plan
+from admission.cli import check, demo, plan, verify
 from admission.cli.errors import CommandError
 from admission.policy import PolicyError
 
-COMMANDS = (demo, plan, check)
+COMMANDS = (verify, demo, plan, check)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for command in COMMANDS:
         command.add_parser(subparsers)
-    args = parser.parse_args(argv)
+    args, others = parser.parse_known_args(argv)
+    if others and "engine_flags" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.engine_flags = others
     try:
         return args.run(args)
     except (CommandError, PolicyError) as error:

@@ -2,15 +2,13 @@
 
 import argparse
 import os
-import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
+from admission.cli.console import print_table, progress
 from admission.cli.errors import CommandError
+from admission.cli.side import SideError, side
 from admission.policy.sizes import format_size
 
 if TYPE_CHECKING:
@@ -49,62 +47,36 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     os.environ["ADMISSION_TESTBED"] = "1"
-    os.environ.pop("ADMISSION_POLICY", None)  # it would protect the stock runs too
-    started, outcomes = time.monotonic(), []
-    with _vllm_logging_to_a_file() as screen:
-
-        def say(text: str) -> None:
-            print(
-                f"[{time.monotonic() - started:3.0f} s] {text}", file=screen, flush=True
-            )
-
+    os.environ.pop("ADMISSION_POLICY", None)  # it could turn the plugin's gains off
+    outcomes: list[Outcome | None] = []
+    with progress("demo") as say:
         say("Importing vLLM")
+        import vllm.entrypoints.llm  # noqa: F401  # once, for the sides that fork
+
         from admission.cli import demo_engine
 
-        say(f"Fetching {MODEL}, which runs in its own bfloat16")
-        prompts = demo_engine.prompts_for(MODEL)
-        for name, headroom, guarded in RUNS:
-            say(f"Starting {name}, headroom {_size(headroom)}")
-            with demo_engine.engine(MODEL, headroom, guarded) as llm:
-                say(f"  scoring {len(prompts)} prompts of {len(prompts[0]):,} tokens")
-                outcomes.append(demo_engine.score(llm, prompts))
-    _print_table(outcomes)
+        for name, headroom, has_plugin in RUNS:
+            say(f"Starting {name} on {MODEL}, headroom {_size(headroom)}")
+            start = partial(demo_engine.engine, MODEL, headroom, has_plugin)
+            with side(start, "fork") as running:
+                say("  scoring eight prompts that share a page of text")
+                try:
+                    outcomes.append(running.run(demo_engine.score))
+                except SideError:
+                    outcomes.append(None)
+    _print(outcomes)
     return 0 if outcomes[-1] else 1
 
 
-@contextmanager
-def _vllm_logging_to_a_file() -> Iterator[TextIO]:
-    """By descriptor, so that vLLM's processes follow. Yields the real output."""
-    screen, errors = os.fdopen(os.dup(1), "w"), os.dup(2)
-    log, path = tempfile.mkstemp(prefix="admission-demo-", suffix=".log")
-    print(f"vLLM logs to {path}", flush=True)
-    for descriptor in (1, 2):
-        os.dup2(log, descriptor)
-    try:
-        yield screen
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise CommandError(f"{type(error).__name__}: {cause} (see {path})") from error
-    finally:
-        sys.stdout.flush()
-        os.dup2(screen.fileno(), 1)
-        os.dup2(errors, 2)
-
-
-def _print_table(outcomes: "list[Outcome | None]") -> None:
-    from rich.console import Console
-    from rich.table import Table
-
+def _print(outcomes: "list[Outcome | None]") -> None:
     if (reference := outcomes[0]) is None:
         raise CommandError("stock vLLM died even with no limit on its memory")
     columns = [
         [_size(headroom), *_cells(outcome, reference)]
         for (_, headroom, _), outcome in zip(RUNS, outcomes, strict=True)
     ]
-    table = Table("", *(name for name, _, _ in RUNS), caption=CAPTION)
-    for row in zip_longest(ROW_NAMES, *columns):
-        table.add_row(*row)
-    Console(file=sys.__stdout__, width=88).print(table)
+    headings = ["", *(name for name, _, _ in RUNS)]
+    print_table(headings, zip_longest(ROW_NAMES, *columns), CAPTION)
 
 
 def _cells(outcome: "Outcome | None", reference: "Outcome") -> list[str]:

@@ -1,16 +1,11 @@
-"""The demo's engines and prompts."""
+"""The demo's engine and prompts, in a side's own process."""
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pydoc_data.topics import topics
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from vllm import LLM, SamplingParams
-from vllm.tokenizers import get_tokenizer
-from vllm.v1.engine.exceptions import EngineDeadError
-
+from admission.cli import engines
 from admission.headroom import HostProbe
 from admission.testbed.memory import HEADROOM_VARIABLE
 
@@ -52,61 +47,42 @@ class PeakMeter:
         return self.sampling_peak
 
 
-def prompts_for(model: str) -> list[list[int]]:
+def engine(
+    model: str, headroom_bytes: int | None, has_plugin: bool
+) -> AbstractContextManager[Any]:
+    os.environ[HEADROOM_VARIABLE] = str(headroom_bytes or "")
+    flags = [
+        "--max-model-len=2048",
+        "--max-num-batched-tokens=1024",
+        "--distributed-executor-backend=mp",
+        f"--worker-extension-cls={__name__}.{PeakMeter.__name__}",
+    ]
+    return engines.engine(model, flags, has_plugin)
+
+
+def score(llm: Any) -> Outcome:
     """A page of Python's own manual, then each question on it with each choice."""
-    tokenizer = get_tokenizer(model)
-    passage = tokenizer.encode(" ".join(topics["execmodel"].split()))[:PASSAGE_TOKENS]
-    return [
-        passage + tokenizer.encode(f"{question} {choice}")
+    passage = engines.manual_tokens(llm, "execmodel")[:PASSAGE_TOKENS]
+    prompts = [
+        passage + llm.get_tokenizer().encode(f"{question} {choice}")
         for question, choices in QUESTIONS.items()
         for choice in choices
     ]
-
-
-@contextmanager
-def engine(model: str, headroom_bytes: int | None, guarded: bool) -> Iterator[LLM]:
-    os.environ[HEADROOM_VARIABLE] = str(headroom_bytes or "")
-    llm = LLM(
-        model,
-        max_model_len=2048,
-        max_num_batched_tokens=1024,
-        distributed_executor_backend="mp",
-        worker_extension_cls=f"{__name__}.{PeakMeter.__name__}",
-        scheduler_cls="admission.Scheduler" if guarded else None,
-    )
-    try:
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-
-
-def score(llm: LLM, prompts: list[list[int]]) -> Outcome | None:
-    """None if the engine died."""
     llm.collective_rpc("start_meter")
     started = time.perf_counter()
-    try:
-        outputs = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=1))
-    except EngineDeadError:
-        return None
+    scores = engines.score(llm, prompts, {"prompt_logprobs": 1})
     seconds = time.perf_counter() - started
-    scores = [
-        [
-            row[token].logprob
-            for token, row in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
-        ]
-        for prompt, output in zip(prompts, outputs, strict=True)
-    ]
+    logprobs = [[next(iter(r.values())) for r in rows if r] for rows in scores.rows]
     # Every choice is one token, so a prompt's last score is its choice's.
-    last_scores = (rows[-1] for rows in scores)
+    last_scores = (rows[-1] for rows in logprobs)
     answers = [
         max((next(last_scores), choice) for choice in choices)[1]
         for choices in QUESTIONS.values()
     ]
-    cached_tokens = sum(output.num_cached_tokens or 0 for output in outputs)
     return Outcome(
-        [score for rows in scores for score in rows],
+        [logprob for rows in logprobs for logprob in rows],
         answers,
-        sum(map(len, prompts)) - cached_tokens,
+        sum(map(len, prompts)) - scores.reused_tokens,
         seconds,
         *llm.collective_rpc("read_meter"),
     )

@@ -82,7 +82,8 @@ def _shapes(args: argparse.Namespace, config: dict[str, Any]) -> Shapes:
     hidden_size = args.hidden_size or size_in(config, "hidden_size")
     common = _ITEMSIZES[args.dtype], args.tensor_parallel_size, args.device
     head = HeadShape(vocab_size, hidden_size, *common)
-    return Shapes(head, SamplerShape(vocab_size, *common), _ASYNC_STEPS_IN_FLIGHT)
+    sampler = SamplerShape(vocab_size, *common, hidden_size=hidden_size)
+    return Shapes(head, sampler, _ASYNC_STEPS_IN_FLIGHT)
 
 
 def _figures(

@@ -50,6 +50,7 @@ class SamplerShape:
     batch_invariant: bool = False
     # With speculation, max_num_seqs: a step with more rows than that has drafts.
     max_rows_without_drafts: int | None = None
+    hidden_size: int = 0
 
     def can_chunk(self, wants_logprobs: bool) -> bool:
         return self.chunkable and not (wants_logprobs and self.processed_logprobs)
@@ -105,7 +106,9 @@ def _peak_bytes(
         draw += max(_filter_bytes(shape, chunk_rows), fused * chunk_rows * vocab)
 
     logprobs = _logprobs_bytes(shape, rows, sampling.logprobs_width)
-    return max(gather, logits + copy + max(draw, logprobs))
+    # [rows, hidden size], picked out in GPUModelRunner.sample.
+    hidden = rows * shape.hidden_size * shape.itemsize
+    return hidden + max(gather, logits + copy + max(draw, logprobs))
 
 
 def _flashinfer_entry_bytes(sampling: Sampling) -> int:

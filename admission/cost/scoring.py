@@ -51,7 +51,7 @@ def scoring_bytes(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> in
     tile_bytes = tile.size * head.itemsize
     tiles = min(peak // tile_bytes, 1 if head.tiled else 2)
     others = (peak + result_bytes(rows, top_k) - tiles * tile_bytes) // MIB
-    rounding = 16 * KIB + MIB * (tiles * (tile_bytes > MIB) + min(others, 5))
+    rounding = 32 * KIB + MIB * (tiles * (tile_bytes > MIB) + min(others, 5))
     return peak + rounding + CUBLAS_WORKSPACE_BYTES * head.is_first_matmul
 
 

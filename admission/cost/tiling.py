@@ -12,6 +12,8 @@ SEGMENT = 8192
 
 # The largest k that the Triton kernel selects by itself.
 KERNEL_TOP_K = 256
+# The sizes of top k that it is compiled for.
+KERNEL_SLOTS = (0, 32, 64, 128, KERNEL_TOP_K)
 # A GPU's tile is at least this many segments: 1 MiB in 16 bits.
 MIN_GPU_SEGMENTS = 64
 # More rows than this make a GPU's matmul no faster.
@@ -85,6 +87,11 @@ def tile_for(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> Tile:
     # spends that room on wider tiles, which means fewer launches.
     segments = max(chunk_rows, MIN_GPU_SEGMENTS) // rows
     return Tile(rows, min(columns, segments * SEGMENT))
+
+
+def kernel_slots(top_k: int) -> int:
+    """The Triton kernel's room for the top k; 0 if torch must select them."""
+    return next((size for size in KERNEL_SLOTS if size >= top_k), 0)
 
 
 def searches_blocks(top_k: int) -> bool:

@@ -14,7 +14,8 @@ ATTRIBUTES = {
     "VLLM_USE_RUST_FRONTEND",
     "engine.arg_utils:EngineArgs": "scheduler_cls",
     "config:VllmConfig": "cache_config device_config instance_id is_mm_encoder_only "
-    "kv_transfer_config load_config max_concurrent_batches model_config "
+    "ec_transfer_config kv_transfer_config load_config max_concurrent_batches "
+    "model_config "
     "parallel_config scheduler_config weight_transfer_config",
     "config:CacheConfig": "block_size enable_prefix_caching kv_cache_memory_bytes "
     "kv_sharing_fast_prefill",
@@ -85,9 +86,10 @@ ATTRIBUTES = {
     "peak_activation_memory",
     "v1.worker.extensible_kv_cache:ExtensibleKVCache": "reserved_headroom_bytes "
     "torch_reserve_growth_bytes",
-    "v1.worker.gpu.model_runner:GPUModelRunner": "batch_sharder device "
+    "v1.worker.gpu.model_runner:GPUModelRunner": "batch_sharder device encoder_cache "
     "extensible_kv_cache max_num_reqs model model_state num_speculative_steps "
     "prompt_logprobs_worker rejection_sampler req_states sampler",
+    "v1.worker.gpu.mm.encoder_cache:EncoderCache": "encoder_outputs",
     "v1.worker.gpu.input_batch:InputBatch": "cu_num_logits idx_mapping "
     "num_computed_prefill_tokens_np num_draft_tokens num_reqs num_scheduled_tokens "
     "query_start_loc_np req_ids seq_lens",
@@ -99,7 +101,8 @@ ATTRIBUTES = {
     "v1.worker.gpu.sample.logit_bias": "MAX_NUM_ALLOWED_TOKEN_IDS "
     "MAX_NUM_LOGIT_BIAS_TOKENS MAX_NUM_STOP_TOKEN_IDS",
     "v1.sample.ops.topk_topp_sampler": "HAS_TRITON",
-    "v1.sample.ops.topk_topp_triton": "" if IS_0_35 else "is_supported",
+    "v1.sample.ops.topk_topp_triton": "apply_top_k_top_p_triton"
+    + ("" if IS_0_35 else " is_supported reserve_workspace"),
     "distributed.parallel_state:GroupCoordinator": "all_gather all_reduce cpu_group "
     "rank_in_group world_size",
     "model_executor.layers.logits_processor:LogitsProcessor": "head_dtype "

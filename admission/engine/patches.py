@@ -54,6 +54,7 @@ PATCHES = {
         "wake_up": "tags",
         "reload_weights": "...",
         "finish_weight_update": "...",
+        "shutdown": "",
     },
     "v1.worker.gpu.model_runner:GPUModelRunner": {
         "profile_run": "...",

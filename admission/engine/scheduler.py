@@ -59,6 +59,7 @@ class Scheduler(VllmScheduler):
         self.lender = startup.build_lender(self, settings, self._kv.ledger)
         has_our_scorer = self._enforces and settings.profile is not None
         self._scoring = ScoringRequests(self, self.lender, self._kv, has_our_scorer)
+        self._identity = startup.identity(settings)
         self.reporter = Reporter(
             self.tally,
             self.tick,
@@ -326,6 +327,8 @@ class Scheduler(VllmScheduler):
             self.controller.policy = source.policy
         self.lender.resize(self.controller.policy.cache.size)
         self.tally.set("cache_bytes", self.lender.tree.used_bytes)
+        is_sealed = "true" if self.lender.is_sealed else "false"
+        self.tally.set("info", 1, (*self._identity, is_sealed))
         self._sharing.tick()
         self.controller.set_gauges()
 

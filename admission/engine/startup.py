@@ -4,6 +4,7 @@ import copy
 import functools
 import logging
 import time
+from importlib.metadata import version
 from typing import Any
 
 from vllm import envs
@@ -92,6 +93,7 @@ def build_controller(scheduler: Any, settings: Settings) -> Controller:
     policy = settings.policy_source.policy
     controller = Controller(shapes, policy, budget, scheduler.tally, clock)
     if profile:
+        is_tiled = shapes.head.tiled and policy.mode == "enforce"
         logger.info(
             "vllm-admission: %s mode, %s of headroom, %s a step, chunks of %d rows "
             "through %s, async scheduling %s",
@@ -99,7 +101,7 @@ def build_controller(scheduler: Any, settings: Settings) -> Controller:
             format_size(int(budget.headroom_bytes)),
             format_size(int(controller.budget_bytes)),
             controller.usual_chunk_rows(),
-            "the tiled scorer" if shapes.head.tiled else "compute_logits",
+            "the tiled scorer" if is_tiled else "compute_logits",
             "on" if scheduler.scheduler_config.async_scheduling else "off",
         )
     else:
@@ -108,6 +110,16 @@ def build_controller(scheduler: Any, settings: Settings) -> Controller:
             "come from EngineArgs; only memory.budget bounds a step"
         )
     return controller
+
+
+def identity(settings: Settings) -> tuple[str, str, str]:
+    """The plugin's version, its mode, and whose kernels score."""
+    mode, profile = settings.policy_source.policy.mode, settings.profile
+    if mode == "observe" or profile is None or profile.shapes.head.lacks_kernels:
+        scorer = "vllm"
+    else:
+        scorer = "triton" if profile.shapes.head.uses_triton else "torch"
+    return version("vllm-admission"), mode, scorer
 
 
 def build_lender(scheduler: Any, settings: Settings, ledger: BlockLedger) -> Lender:
@@ -125,9 +137,10 @@ def shapes_from_config(vllm_config: VllmConfig) -> Shapes:
     vocab_size, itemsize = model.get_vocab_size(), model.head_dtype.itemsize
     tp_size = vllm_config.parallel_config.tensor_parallel_size
     device = vllm_config.device_config.device_type
+    hidden_size = model.get_hidden_size()
     return Shapes(
-        HeadShape(vocab_size, model.get_hidden_size(), itemsize, tp_size, device),
-        SamplerShape(vocab_size, itemsize, tp_size, device),
+        HeadShape(vocab_size, hidden_size, itemsize, tp_size, device),
+        SamplerShape(vocab_size, itemsize, tp_size, device, hidden_size=hidden_size),
         vllm_config.max_concurrent_batches,
     )
 

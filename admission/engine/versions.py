@@ -39,3 +39,17 @@ def filters_in_place(vocab_size: int) -> bool:
     return topk_topp_sampler.HAS_TRITON and (
         IS_0_35 or topk_topp_triton.is_supported(vocab_size)
     )
+
+
+def reserve_filter_workspace(device: Any, rows: int, vocab_size: int) -> None:
+    """Have Triton's top-k and top-p make the largest workspace that they will keep."""
+    import torch
+    from vllm.v1.sample.ops import topk_topp_triton
+
+    if not IS_0_35:
+        topk_topp_triton.reserve_workspace(device, rows, vocab_size)
+        return
+    # There it is made by a call, and has a row for each multiprocessor at most.
+    logits = torch.rand(min(rows, 256), vocab_size, device=device)
+    top_k = torch.ones(len(logits), dtype=torch.int32, device=device)
+    topk_topp_triton.apply_top_k_top_p_triton(logits, top_k, None)

@@ -1,5 +1,6 @@
 """What torch can still allocate on a GPU. No reading waits for the device."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from admission.headroom.driver import Driver
 # Torch packs tensors of 1 to 10 MiB into segments of this size. A smaller gap between
 # live tensors is a fragment, which no logits or activations would fit in.
 _LEAST_USEFUL_GAP_BYTES = 20 << 20
-_DEFAULT_POOL = (0, 0)
+_DEFAULT_POOL_ID = (0, 0)
 
 
 class Usage(NamedTuple):
@@ -20,12 +21,23 @@ class Usage(NamedTuple):
     peak_allocated_bytes: int
 
 
+class Pool(NamedTuple):
+    """A part of torch's cache. No tensor is served from another part than its own."""
+
+    stream: int
+    is_small: bool  # for tensors of up to 1 MiB
+
+
 class CudaProbe:
-    """Changes nothing in the allocator, except its peak if `may_reset_peak`."""
+    """Changes nothing in the allocator, except its peak if `may_reset_peak`.
+
+    Make it on the model's stream.
+    """
 
     def __init__(self, device: torch.device, may_reset_peak: bool = False) -> None:
         self.device = device
         self.driver = Driver(device)
+        self.main_pool = Pool(torch.cuda.current_stream(device).cuda_stream, False)
         self._may_reset_peak = may_reset_peak
         self._at_reset = self.usage()
         self._at_survey: Usage | None = None
@@ -43,7 +55,7 @@ class CudaProbe:
         return self.cached_bytes(usage) + self.growth_bytes(usage)
 
     def cached_bytes(self, usage: Usage) -> int:
-        """What torch has, and could give to a large tensor."""
+        """What torch has, and could give to a large tensor on the model's stream."""
         unused_bytes = usage.reserved_bytes - usage.allocated_bytes
         return max(unused_bytes - self._stranded_bytes, 0)
 
@@ -56,15 +68,21 @@ class CudaProbe:
 
     def survey(self) -> None:
         """Count the cached memory that is of no use. This walks every block."""
-        if (usage := self.usage()) == self._at_survey:
-            return
-        self._at_survey = usage
-        if torch.cuda.get_allocator_backend() == "native":  # no other lists its blocks
-            self._stranded_bytes = sum(
-                _stranded_bytes(segment)
-                for segment in torch.cuda.memory_snapshot()
-                if segment["device"] == (self.device.index or 0)
-            )
+        if (usage := self.usage()) != self._at_survey and _lists_blocks():
+            self._at_survey = usage
+            useful_bytes = self.cached_by_pool()[self.main_pool]
+            unused_bytes = usage.reserved_bytes - usage.allocated_bytes
+            self._stranded_bytes = unused_bytes - useful_bytes
+
+    def cached_by_pool(self) -> Counter[Pool]:
+        """The unused bytes of each pool, without fragments and CUDA graphs' memory."""
+        cached: Counter[Pool] = Counter()
+        for segment in torch.cuda.memory_snapshot() if _lists_blocks() else ():
+            is_private = tuple(segment["segment_pool_id"]) != _DEFAULT_POOL_ID
+            if segment["device"] == (self.device.index or 0) and not is_private:
+                pool = Pool(segment["stream"], segment["segment_type"] == "small")
+                cached[pool] += _useful_bytes(segment, pool)
+        return cached
 
     def reset_peak(self) -> None:
         if self._may_reset_peak:
@@ -79,13 +97,14 @@ class CudaProbe:
         return peak - self._at_reset.allocated_bytes
 
 
-def _stranded_bytes(segment: dict[str, Any]) -> int:
-    """Unused bytes in a CUDA graph's pool, in the small tensors' pool, or in a gap."""
+def _lists_blocks() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def _useful_bytes(segment: dict[str, Any], pool: Pool) -> int:
     blocks = segment["blocks"]
     gaps = [block["size"] for block in blocks if block["state"] == "inactive"]
-    is_private = tuple(segment["segment_pool_id"]) != _DEFAULT_POOL
-    if is_private or segment["segment_type"] == "small":
+    # Torch can trade an empty segment with the driver for any size.
+    if pool.is_small or len(gaps) == len(blocks):
         return sum(gaps)
-    if len(gaps) == len(blocks):  # torch can trade it with the driver for any size
-        return 0
-    return sum(size for size in gaps if size < _LEAST_USEFUL_GAP_BYTES)
+    return sum(size for size in gaps if size >= _LEAST_USEFUL_GAP_BYTES)

@@ -48,6 +48,13 @@ def _histogram(meaning: str, buckets: Iterable[float]) -> Spec:
 
 # Keyed by the names that a `Tally` uses.
 SPECS = {
+    # Its labels' values are not known beforehand, and an engine has only one series.
+    "info": Spec(
+        Gauge,
+        "1 while the plugin is on.",
+        dict.fromkeys(("version", "mode", "scorer", "sealed"), ()),
+        {"multiprocess_mode": "mostrecent"},
+    ),
     "headroom_bytes": _gauge("Free memory on the tightest rank that samples."),
     "budget_bytes": _gauge("Memory that the sampling stage of one step may use."),
     "step_estimated_bytes": _histogram(
@@ -116,6 +123,7 @@ class Metrics:
             for name, spec in SPECS.items()
         }
         self._recorders: dict[int, Recorders] = {}
+        self._info_labels: dict[int, tuple[object, ...]] = {}
 
     def record(self, engine: int, updates: Iterable[Update]) -> None:
         """Apply a drained tally. An engine's first call creates all its series."""
@@ -123,6 +131,9 @@ class Metrics:
             self._recorders[engine] = self._create_series(engine)
         recorders = self._recorders[engine]
         for name, labels, values in updates:
+            if name == "info":
+                self._set_info(engine, (self._model_name, engine, *labels))
+                continue
             record = recorders.get((name, tuple(labels)))
             if record is None:
                 # An engine of another version must not end the output loop.
@@ -140,6 +151,15 @@ class Metrics:
                     series = _series_name(sample.name, sample.labels)
                     values[series] = values.get(series, 0) + sample.value
         return values
+
+    def _set_info(self, engine: int, labels: tuple[object, ...]) -> None:
+        family, old = self._families["info"], self._info_labels.get(engine, labels)
+        if old != labels:
+            # Among several API servers a series cannot be removed, and stays at 0.
+            family.labels(*old).set(0)
+            family.remove(*old)
+        family.labels(*labels).set(1)
+        self._info_labels[engine] = labels
 
     def _create_series(self, engine: int) -> Recorders:
         return {

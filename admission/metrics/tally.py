@@ -22,7 +22,7 @@ class Tally:
         self._samples: dict[str, deque[float]] = defaultdict(
             partial(deque, maxlen=MAX_SAMPLES)
         )
-        self._levels: dict[str, float] = {}
+        self._levels: dict[str, tuple[tuple[str, ...], float]] = {}
 
     def count(self, metric: str, *labels: str, amount: float = 1) -> None:
         self._counts[metric, labels] += amount
@@ -30,14 +30,14 @@ class Tally:
     def observe(self, metric: str, value: float) -> None:
         self._samples[metric].append(value)
 
-    def set(self, metric: str, value: float) -> None:
-        self._levels[metric] = value
+    def set(self, metric: str, value: float, labels: tuple[str, ...] = ()) -> None:
+        self._levels[metric] = labels, value
 
     def drain(self) -> list[Update]:
         updates: list[Update] = [
             *((metric, labels, [n]) for (metric, labels), n in self._counts.items()),
             *((metric, (), list(values)) for metric, values in self._samples.items()),
-            *((metric, (), [value]) for metric, value in self._levels.items()),
+            *((metric, labels, [n]) for metric, (labels, n) in self._levels.items()),
         ]
         self._counts.clear()
         self._samples.clear()

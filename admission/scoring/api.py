@@ -11,11 +11,12 @@ from torch import Tensor
 
 from admission.cost.scoring import full_speed_rows, scoring_bytes
 from admission.cost.step import largest_chunk
-from admission.cost.tiling import HeadShape
+from admission.cost.tiling import HeadShape, kernel_slots
 from admission.scoring import arguments
 from admission.scoring.head import Head
 from admission.scoring.query import Query, Scores
 from admission.scoring.scorer import Scorer
+from admission.scoring.self_check import Trial
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,8 @@ def score(
     the rank vocabulary + 1. `workspace_bytes` caps the memory used beside the results.
 
     The result unpacks as `token_ids, logprobs, ranks`, and has `given_logprobs` and
-    `entropy` as attributes. The first call of each kind compiles a kernel.
+    `entropy` as attributes. The first call of each kind compiles a kernel, and on a
+    GPU checks it.
     """
     arguments.check_tensors(hidden, weight, targets)
     query = Query(
@@ -63,12 +65,12 @@ def score(
                 shape, is_first_matmul=stream not in _streams_with_workspace
             )
             _streams_with_workspace.add(stream)
-        if not hidden.is_cpu and not _kernels_work(hidden.device, hidden.dtype):
+        variant = hidden.dtype, kernel_slots(query.top_k), query.entropy
+        if not hidden.is_cpu and not _kernel_works(hidden.device, *variant):
             shape = replace(shape, lacks_kernels=True)
         scorer = Scorer(head, shape)
         chunk_rows = _chunk_within(workspace_bytes, shape, len(hidden), query.top_k)
-        if hidden.is_cpu:
-            scorer.warm_up()
+        scorer.warm_up()
         return scorer.score(hidden, query, chunk_rows)
 
 
@@ -94,11 +96,12 @@ def _chunk_within(limit: int | None, shape: HeadShape, rows: int, top_k: int) ->
 
 
 @cache
-def _kernels_work(device: torch.device, dtype: torch.dtype) -> bool:
-    weight = torch.zeros(1, 1, dtype=dtype, device=device)
-    head, targets = Head(weight, 1), torch.zeros(1, dtype=torch.int64, device=device)
+def _kernel_works(
+    device: torch.device, dtype: torch.dtype, slots: int, entropy: bool
+) -> bool:
+    head = Head(torch.empty(1, 1, dtype=dtype, device=device), 1)
     try:
-        Scorer(head, head.shape()).score(weight, Query(targets), chunk_rows=1)
+        Trial(Scorer(head, head.shape()), device).check(slots, entropy)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

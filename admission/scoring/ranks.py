@@ -1,6 +1,6 @@
 """Tensor-parallel ranks, and how they fail together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -24,6 +24,9 @@ class Ranks(Protocol):
     def least(self, value: int) -> int:
         """The minimum over ranks, exchanged without touching the device."""
 
+    def least_of(self, values: Sequence[int]) -> list[int]:
+        """The same for several values at once."""
+
 
 class OneRank:
     size = 1
@@ -36,6 +39,9 @@ class OneRank:
 
     def least(self, value: int) -> int:
         return value
+
+    def least_of(self, values: Sequence[int]) -> list[int]:
+        return list(values)
 
 
 ONE_RANK = OneRank()

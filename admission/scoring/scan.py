@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from admission.cost.tiling import HeadShape, Tile
@@ -51,8 +50,5 @@ class Scan(Protocol):
 
 class Reduction(Protocol):
     """The compiled code that scans run: torch's on a CPU, Triton's on a GPU."""
-
-    def warm_up(self, head: Head | ModelHead, device: torch.device) -> None:
-        """Compile all that any call can need."""
 
     def scan(self, inputs: ScanInputs) -> Scan: ...

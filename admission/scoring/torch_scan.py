@@ -9,7 +9,7 @@ from admission.cost import tiling
 from admission.cost.reductions import target_row_bytes
 from admission.cost.tiling import BLOCK
 from admission.scoring.compiler import compiled_kernel
-from admission.scoring.head import Head, ModelHead
+from admission.scoring.head import Head
 from admission.scoring.query import LOWEST
 from admission.scoring.scan import ScanInputs
 from admission.scoring.selection import select_top, write_top
@@ -19,14 +19,13 @@ from admission.scoring.torch_parts import find_targets, finish_rows, locate, pic
 
 
 class TorchReduction:
-    """Only `warm_up` compiles. Without it scans are slower, and as right."""
+    """Until `compile` is called, scans are slower, and as right."""
 
     def __init__(self) -> None:
         self._kernels: dict[torch.dtype, Kernel] = {}
 
-    def warm_up(self, head: Head | ModelHead, device: torch.device) -> None:
-        if device.type == "cpu":
-            self._kernels[head.dtype] = compiled_kernel(head.dtype)
+    def compile(self, dtype: torch.dtype) -> None:
+        self._kernels[dtype] = compiled_kernel(dtype)
 
     def scan(self, inputs: ScanInputs) -> "TorchScan":
         return TorchScan(self._kernels, inputs)

@@ -1,7 +1,6 @@
 """The reduction on a GPU: one launch for each tile, and one at the end."""
 
 from collections.abc import Iterator
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -9,18 +8,14 @@ from torch import Tensor
 from admission.cost.tiling import (
     GPU_ALIGNMENT,
     KERNEL_TOP_K,
-    HeadShape,
     Tile,
+    kernel_slots,
     round_up,
 )
 from admission.scoring import triton_kernels as kernels
-from admission.scoring.head import Head, ModelHead
-from admission.scoring.query import Findings, Query
+from admission.scoring.head import Head
 from admission.scoring.scan import ScanInputs
 from admission.scoring.selection import select_top
-
-# The sizes of top k that the kernel is compiled for.
-SLOTS = (0, 32, 64, 128, KERNEL_TOP_K)
 
 
 class TritonReduction:
@@ -36,27 +31,11 @@ class TritonReduction:
         self, dtype: torch.dtype, top_k: int, entropy: bool
     ) -> tuple[int, bool, bool]:
         """`reduce_tile`'s SLOTS, CAPS and ENTROPY."""
-        slots = next((size for size in SLOTS if size >= top_k), 0)
+        slots = kernel_slots(top_k)
         if dtype == self.dtype:
             return slots, self.caps, entropy
         # Only a patched head gets here. Two variants serve it, to keep start-up short.
         return slots and KERNEL_TOP_K, False, True
-
-    def warm_up(self, head: Head | ModelHead, device: torch.device) -> None:
-        """Run each variant once: that compiles it, and loads it onto the device."""
-        shape = HeadShape(KERNEL_TOP_K, 1, self.dtype.itemsize, device=device.type)
-        tile = Tile(1, KERNEL_TOP_K)
-        targets = torch.zeros(1, dtype=torch.int64, device=device)
-        dtypes = dict.fromkeys((self.dtype, torch.float32))
-        for dtype, top_k, entropy in product(dtypes, SLOTS, (False, True)):
-            query = Query(targets, top_k, entropy=entropy)
-            scan = self.scan(ScanInputs(head, shape, tile, query, Findings(query)))
-            scan.add_whole_rows(
-                targets.new_zeros(1, KERNEL_TOP_K, dtype=dtype), slice(0, 1)
-            )
-        scan.finish()
-        if isinstance(head, Head):
-            scan.target_logits(head, head.weight.new_zeros(1, head.weight.shape[1]))
 
     def scan(self, inputs: ScanInputs) -> "TritonScan":
         return TritonScan(self, inputs)

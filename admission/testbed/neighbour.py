@@ -7,6 +7,7 @@ can read and Linux ignores.
 """
 
 import resource
+from contextlib import AbstractContextManager, nullcontext
 
 from admission.testbed.memory import data_bytes
 
@@ -23,6 +24,9 @@ class HostHold:
 
     def set_aside(self, num_bytes: int) -> None:
         self.set_aside_bytes = num_bytes
+
+    def learning(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def take(self, num_bytes: int) -> int:
         self.held_bytes = num_bytes

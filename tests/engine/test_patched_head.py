@@ -144,7 +144,7 @@ def runner_of(llm):
 
 
 def is_tiled(llm):
-    return runner_of(llm).prompt_logprobs_worker._current_scorer().shape.tiled
+    return runner_of(llm).prompt_logprobs_worker._scorers.may_tile()
 
 
 @cache

@@ -80,12 +80,15 @@ def leave(worker, num_bytes):
 
 def before(worker, place, times, trouble):
     """Call `trouble` ahead of each of the next calls to a part of the stage."""
-    from admission.scoring import Head
+    from admission.scoring import Head, shards
+    from admission.scoring.torch_scan import TorchScan
 
     runner = worker.model_runner
     owner, name = {
         "scoring": (runner.prompt_logprobs_worker, "compute_prompt_logprobs"),
         "tile": (Head, "write_logits"),
+        "targets": (TorchScan, "target_logits"),
+        "merge": (shards, "merge"),
         "sampling": (runner.sampler, "apply_sampling_params"),
         "drafts": (runner.rejection_sampler, "_verify"),
     }[place]
@@ -142,11 +145,15 @@ def test_a_neighbour_is_noticed_before_anything_fails(llm, expected):
         ("scoring", [True], take_nearly_all),
         ("tile", [False] * 5 + [True], fail_to_allocate),
         ("tile", [True] * 14, fail_to_allocate),  # more than a worker tries in a step
+        ("targets", [True] * 14, fail_to_allocate),
+        ("merge", [True], fail_to_allocate),
         ("sampling", [False, True], fail_to_allocate),
         ("sampling", [False] + [True] * 9, fail_to_allocate),
     ],
 )
 def test_a_failed_allocation_changes_no_answer(llm, expected, place, times, trouble):
+    if place == "merge" and core_of(llm).vllm_config.parallel_config.world_size == 1:
+        pytest.skip("one rank has nothing to merge")
     recoveries, rows = (
         metric(llm, "oom_recoveries_total"),
         metric(llm, "scored_rows_total"),
@@ -189,6 +196,29 @@ def test_plain_steps_take_no_reading_and_add_no_collective(llm):
     call(count_calls)
     generate(llm, PROMPTS[:4], plain(40))
     assert all(calls == [0, 0] for calls in call(counts))
+
+
+def test_ranks_confer_at_most_three_times_in_a_scoring_step(llm):
+    def count_calls(worker):
+        worker.spy = mock.patch(
+            "torch.distributed.all_reduce", wraps=torch.distributed.all_reduce
+        )
+        worker.calls = worker.spy.start()
+
+    def on_the_host(worker):
+        from vllm.distributed import get_tp_group
+
+        worker.spy.stop()
+        return sum(get_tp_group().cpu_group in c.args for c in worker.calls.mock_calls)
+
+    core = core_of(llm)
+    call, steps = core.model_executor.collective_rpc, metric(llm, "chunk_rows_count")
+    call("admission_headroom")  # so that the step takes a reading too
+    call(count_calls)
+    generate(llm, PROMPTS[:3], [scoring(0), scoring(1), scoring(20)])
+    assert metric(llm, "chunk_rows_count") == steps + 3  # one step with three jobs
+    ranks = core.vllm_config.parallel_config.world_size
+    assert call(on_the_host) == [3 if ranks > 1 else 0] * ranks
 
 
 def test_when_the_floor_fails_only_the_scoring_request_does(llm, expected):

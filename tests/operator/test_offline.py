@@ -1,6 +1,7 @@
 """`admission.read_metrics` and the heartbeat, on real offline engines."""
 
 import time
+from importlib.metadata import version
 
 import pytest
 from vllm import SamplingParams
@@ -31,6 +32,23 @@ def test_each_engine_in_this_process_counts_its_own_rows(models, stats_off):
         score(llm, 100)
         score(llm, 30)
         assert admission.read_metrics(llm)[COMPUTED_ROWS] == 99 + 29
+
+
+@pytest.mark.parametrize(
+    ("mode", "scorer"), [("enforce", "torch"), ("observe", "vllm")]
+)
+def test_info_says_how_the_engine_runs_now(models, mode, scorer):
+    def info(sealed):
+        labels = f'version="{version("vllm-admission")}",mode="{mode}"'
+        return {f'admission_info{{{labels},scorer="{scorer}",sealed="{sealed}"}}': 1}
+
+    def exported():
+        return {k: v for k, v in admission.read_metrics(llm).items() if "_info" in k}
+
+    with engine(models("llama"), policy=f"mode: {mode}", env=OWN_PROCESS, **ON) as llm:
+        assert exported() == info("true")
+        llm.collective_rpc("check_health")
+        assert exported() == info("false")
 
 
 def test_an_engine_with_the_plugin_off_says_so(models):

@@ -71,7 +71,7 @@ def test_the_schema_flags_mistakes(text):
 
 def test_queries_name_only_real_metrics_and_label_values():
     metrics = Metrics(CollectorRegistry(), "model")
-    metrics.record(0, [])
+    metrics.record(0, [("info", ("1.0", "enforce", "triton", "true"), [1])])
     exported = {series.partition("{")[0] for series in metrics.read()}
     text = "\n".join(queries())
     assert set(re.findall(r"admission_\w+", text)) <= exported

@@ -16,10 +16,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from admission.scoring import Head, ModelHead, Query, Scorer, triton_kernels
+from admission.scoring import Head, ModelHead, Query, Scorer, self_check, triton_kernels
 from tests.scoring.conftest import ThreadRanks, WideningMatmul, scorer_for
-from tests.scoring.fake_cuda import KERNELS
 
+KERNELS = ("find_targets", "reduce_tile", "finish_rows")
 CPU = torch.device("cpu")
 
 
@@ -46,9 +46,10 @@ def head_of(kind, vocab_size=9001):
 
 
 def warm_up(head):
-    reduction = scorer_for(head, device="cuda").reduction
-    reduction.warm_up(head, CPU)
-    return reduction
+    scorer = scorer_for(head, device="cuda")
+    with WideningMatmul():
+        self_check.check_all(scorer, CPU)
+    return scorer.reduction
 
 
 def compile_all(capability, *kinds):
@@ -134,4 +135,5 @@ def _compile_only(kernel, run, *args, warmup, **kwargs):
 
 if __name__ == "__main__":
     triton.JITFunction.run = partialmethod(_compile_only, triton.JITFunction.run)
+    self_check.Trial._agrees = lambda *_: True  # no kernel has run
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

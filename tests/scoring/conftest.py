@@ -4,15 +4,22 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from admission.scoring import ModelHead, Scorer
+from admission.cost.step import chunk_sizes
+from admission.scoring import ModelHead, Scorer, is_allocation_failure
 from admission.scoring.ranks import ONE_RANK
+from admission.scoring.shards import Call, score_shards
+from tests import phantom
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_gpu = pytest.mark.skipif(
+    phantom.IS_ON or not torch.cuda.is_available(), reason="needs a real CUDA GPU"
+)
 needs_interpreter = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter"
 )
@@ -68,6 +75,25 @@ def assert_right(scores, logits, targets, top_k, tolerance=1e-4):
     assert (ranks <= (truth >= own - tolerance).sum(1)).all()
 
 
+def spoiled(name, argument, change, **only_if):
+    """Have one of the Triton kernels take a wrong value, in the variants `only_if`."""
+    from admission.scoring import triton_kernels
+
+    kernel = getattr(triton_kernels, name)
+
+    class Spoiled:
+        def __getitem__(self, grid):
+            return partial(self.launch, grid)
+
+        def launch(self, grid, *args, **options):
+            named = dict(zip(kernel.arg_names, args, strict=True))
+            if all(named[key] == value for key, value in only_if.items()):
+                named[argument] = change(named[argument])
+            kernel[grid](**named, **options)
+
+    return mock.patch.object(triton_kernels, name, Spoiled())
+
+
 class WideningMatmul(TorchFunctionMode):
     """cuBLAS's float32 product of 16-bit matrices, for a CPU."""
 
@@ -107,14 +133,26 @@ class ThreadRanks:
         self.most_sent = max(self.most_sent, tensor.numel())
         return torch.cat(self.exchange(tensor))
 
-    def least(self, value):
-        return min(self.exchange(value))
+    def least_of(self, values):
+        return list(map(min, zip(*self.exchange(values), strict=True)))
+
+    def attempt(self, work):
+        try:
+            return work()
+        except RuntimeError as error:
+            if not is_allocation_failure(error):
+                raise
+
+    def attempt_ever_smaller(self, work, chunk_rows):
+        tries = (self.attempt(partial(work, rows)) for rows in chunk_sizes(chunk_rows))
+        return next((result for result in tries if result is not None), None)
 
     def score(self, heads, hidden, query, chunk_rows=32, **changes):
         def work(head):
             with self.turn:
                 scorer = scorer_for(head, ranks=self, **changes)
-                return scorer.score(hidden, query, chunk_rows)
+                call = Call(len(query.targets), chunk_rows, lambda: (hidden, query))
+                return score_shards(scorer, [call], self)[0]
 
         with ThreadPoolExecutor(self.size) as pool:
             return [pool.submit(work, head) for head in heads]

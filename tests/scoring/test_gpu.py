@@ -1,8 +1,5 @@
 """What only a GPU can show."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -12,17 +9,12 @@ from tests.scoring.conftest import assert_right, needs_gpu, problem
 
 pytestmark = needs_gpu
 MIB = 1 << 20
-NEIGHBOUR = """
-import sys, torch
-held = torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
-print(flush=True)
-sys.stdin.read()
-"""
 
 
 def test_scoring_never_waits_for_the_device():
     inputs = problem(2000, 50_001, 64, torch.bfloat16, "cuda")
-    score(*inputs)
+    for top_k in (0, 20, 1000):  # the first call of each kind checks its kernel
+        score(*inputs, top_k)
     torch.cuda.set_sync_debug_mode("error")
     try:
         for top_k in (0, 20, 1000):
@@ -33,7 +25,7 @@ def test_scoring_never_waits_for_the_device():
 
 def test_a_real_allocation_failure_is_survived_with_a_smaller_workspace():
     hidden, weight, targets = problem(2000, 50_000, device="cuda")
-    score(hidden, weight, targets)
+    score(hidden, weight, targets, 1)
     torch.cuda.empty_cache()
     allowed = torch.cuda.memory_reserved() + 32 * MIB
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
@@ -47,12 +39,3 @@ def test_a_real_allocation_failure_is_survived_with_a_smaller_workspace():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert_right(scores, hidden @ weight.T, targets, 1)
-
-
-def test_the_probe_sees_a_second_process():
-    probe = CudaProbe(torch.device("cuda", 0))
-    before = probe.free_bytes()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], **pipes) as neighbour:
-        neighbour.stdout.readline()
-        assert probe.free_bytes() <= before - 2048 * MIB

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from admission.cost.tiling import shortlist_columns
-from admission.scoring import Head, Query, is_allocation_failure, score
+from admission.scoring import Head, Query, score
 from tests.scoring.conftest import ThreadRanks, assert_right, problem
 
 # Four units in the last place of a logit near 8.
@@ -137,15 +137,23 @@ def test_bad_input_is_named(change, message):
         score(**given | change)
 
 
-def test_one_rank_out_of_memory_fails_all_and_strands_none():
+@pytest.mark.parametrize("most_rows", [0, 4])
+def test_a_rank_that_is_short_of_memory_retries_alone_or_fails_all(most_rows):
     class FullHead(Head):
         def write_logits(self, hidden, start, out):
-            torch.empty(1 << 40, dtype=torch.uint8)
+            torch.empty((len(hidden) > most_rows) << 40, dtype=torch.uint8)
+            super().write_logits(hidden, start, out)
 
     hidden, weight, targets = problem(50, 200)
-    heads = [Head(weight[:100], 200), FullHead(weight[100:], 200, 100)]
+    heads = [
+        Head(weight[:100], 200, scale=0.5),
+        FullHead(weight[100:], 200, 100, scale=0.5),
+    ]
     for outcome in ThreadRanks(2).score(heads, hidden, Query(targets, 1)):
-        assert is_allocation_failure(outcome.exception())
+        if most_rows:
+            assert_right(outcome.result(), hidden @ weight.T / 2, targets, 1)
+        else:
+            assert outcome.result() is None
 
 
 def test_no_shape_waits_for_a_compile():

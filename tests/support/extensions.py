@@ -79,3 +79,18 @@ class EmptyPromises(KVConnectorBase_V1):
 
     start_load_kv = wait_for_layer_load = save_kv_layer = _nothing
     wait_for_save = update_state_after_alloc = _nothing
+
+
+class SpoilsReuse(AsyncScheduler):
+    """With the plugin on top of it, a request resumes on KV that was never copied."""
+
+    def schedule(self, *args, **kwargs):
+        output = super().schedule(*args, **kwargs)
+        output.kv_cache_block_copies = None
+        return output
+
+
+class DiesUnderThePlugin(AsyncScheduler):
+    def schedule(self, *args, **kwargs):
+        assert not (hasattr(self, "lender") and self.current_step > 2)
+        return super().schedule(*args, **kwargs)

@@ -4,18 +4,21 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from admission.testbed import is_set
+
 FLAG = "--scheduler-cls=admission.Scheduler"
 MIB = 1 << 20
 
 # Imported once by the parent, so that no forked process has to import them.
 PRELOADED_MODULES = [
-    "admission.testbed.worker",
     "vllm.v1.engine.core",
     "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.gpu.model_runner",
     "vllm.model_executor.models.transformers",  # runs Llama
-    "admission.testbed.experts",
 ]
+if is_set("ADMISSION_TESTBED"):  # these would take a GPU's streams away
+    PRELOADED_MODULES[:0] = ["admission.testbed.worker"]
+    PRELOADED_MODULES += ["admission.testbed.experts"]
 
 
 @contextmanager

@@ -71,14 +71,18 @@ AUTO_CLASSES = {"multimodal": "AutoModelForImageTextToText", "pooling": "AutoMod
 
 def _finish_llava(folder, config):
     """Add the image processor, and name the weights as published checkpoints do."""
-    import transformers
-
     path = folder / "model.safetensors"
     weights = {
         name.replace("vision_tower.", "vision_tower.vision_model."): weight.clone()
         for name, weight in load_file(path).items()
     }
     save_file(weights, path, metadata={"format": "pt"})
+    write_llava_processor(folder, config)
+
+
+def write_llava_processor(folder, config):
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     size = config.vision_config.image_size
     transformers.LlavaProcessor(
@@ -91,7 +95,7 @@ def _finish_llava(folder, config):
     ).save_pretrained(folder)
 
 
-def _cached(name, recipe, write):
+def cached(name, recipe, write):
     digest = hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]
     folder = CACHE / f"{name}-{digest}"
     if not folder.exists():
@@ -115,7 +119,7 @@ def model_folder(name, dtype=None, seed=0, **overrides):
     dtype = getattr(torch, dtype or ("bfloat16" if name == "wide" else "float32"))
     recipe = (Path(models.__file__).read_text(), dtype, seed, overrides)
     if name == "wide":
-        return _cached(
+        return cached(
             name,
             recipe,
             lambda to: models.write_wide_llama(to, dtype=dtype, seed=seed, **overrides),
@@ -135,7 +139,7 @@ def model_folder(name, dtype=None, seed=0, **overrides):
         if name == "multimodal":
             _finish_llava(folder, config)
 
-    return _cached(name, (recipe, model_type, settings), write)
+    return cached(name, (recipe, model_type, settings), write)
 
 
 @functools.cache
@@ -172,4 +176,4 @@ def lora_folder(model, seed=0, rank=8):
         config = {"r": rank, "lora_alpha": rank, "target_modules": ["q_proj"]}
         (folder / "adapter_config.json").write_text(json.dumps(config))
 
-    return _cached("lora", (model.name, seed, rank), write)
+    return cached("lora", (model.name, seed, rank), write)

@@ -11,7 +11,7 @@ from admission.cost.step import Shapes
 from admission.engine.messages import WorkerProfile, plan_in
 from admission.engine.patches import wrap
 from admission.engine.worker import head, prompt_scorer, sampler
-from admission.engine.worker.memory import WorkerMemory, results_to_host
+from admission.engine.worker.memory import WorkerMemory
 from admission.engine.worker.ranks import TensorParallelRanks
 from admission.engine.worker.stage import SamplingStage
 from admission.engine.worker.stopwatch import Stopwatch
@@ -27,6 +27,8 @@ def extend(worker: Any, policy: Policy) -> None:
     hooks = WorkerHooks(worker, policy)
     hooks.memory.install()
     wrap(worker, "load_model")(hooks.load_model)
+    wrap(worker, "execute_model")(hooks.execute_model)
+    wrap(worker, "shutdown")(hooks.shutdown)
     # The engine core calls these two on every worker.
     worker.admission_profile = hooks.profile
     worker.admission_headroom = hooks.idle_headroom_bytes
@@ -39,6 +41,8 @@ class WorkerHooks:
         self._worker = worker
         self._policy = policy
         self._enforce = policy.mode == "enforce"
+        self._is_warming_up = True
+        self._scorers: head.ScorerSource | None = None
         self.memory = WorkerMemory(worker, self._enforce)
         self.stage: SamplingStage | None = None
 
@@ -49,8 +53,24 @@ class WorkerHooks:
         if self._worker.model_runner.prompt_logprobs_worker is not None:
             self._take_over_sampling_stage()
 
+    def execute_model(self, execute: Callable[..., Any], scheduler_output: Any) -> Any:
+        if self._is_warming_up:
+            with self.memory.learning():
+                return execute(scheduler_output)
+        if self.stage:
+            self.stage.sent_plan = plan_in(scheduler_output)
+        return execute(scheduler_output)
+
+    def shutdown(self, shutdown: Callable[[], None]) -> None:
+        """In the caller's process the worker outlives this, and must keep nothing."""
+        if self._scorers:
+            self._scorers.close()
+        self.memory.release()
+        shutdown()
+
     def profile(self) -> WorkerProfile | None:
         """Ends warm-up, once the KV cache is sized."""
+        self._is_warming_up = False
         self.memory.take()
         if (stage := self.stage) is None:
             return None
@@ -78,34 +98,24 @@ class WorkerHooks:
 
     def _take_over_sampling_stage(self) -> None:
         runner, ranks = self._worker.model_runner, TensorParallelRanks()
-        current_scorer = head.ScorerSource(runner, ranks, self._policy)
-        head_shape = current_scorer().shape
+        scorers = self._scorers = head.ScorerSource(runner, ranks, self._policy)
         shapes = Shapes(
-            head_shape,
-            sampler.shape_of(runner, head_shape),
+            scorers.shape,
+            sampler.shape_of(runner, scorers.shape),
             steps_in_flight=runner.vllm_config.max_concurrent_batches,
         )
-        stage = SamplingStage(shapes, self.memory, ranks, Stopwatch(runner.device))
-        self.stage = stage
-        if self._enforce:
-            runner.prompt_logprobs_worker = prompt_scorer.PromptScorer(
-                stage, current_scorer
-            )
-            sampler.guard(runner, stage)
-
-        wrap(self._worker, "execute_model")(partial(_take_plan, stage))
-        wrap(runner, "sample")(partial(_begin_stage, stage))
-        # The last call of the stage, whether the scorer is ours or vLLM's.
-        wrap(runner.prompt_logprobs_worker, "compute_prompt_token_id_logprobs")(
-            partial(_finish_stage, stage, self._enforce)
+        stage = self.stage = SamplingStage(
+            shapes, self.memory, ranks, Stopwatch(runner.device), scorers.may_tile
         )
-
-
-def _take_plan(
-    stage: SamplingStage, execute: Callable[..., Any], scheduler_output: Any
-) -> Any:
-    stage.sent_plan = plan_in(scheduler_output)
-    return execute(scheduler_output)
+        if self._enforce:
+            runner.prompt_logprobs_worker = prompt_scorer.PromptScorer(stage, scorers)
+            sampler.guard(runner, stage)
+            return
+        wrap(runner, "sample")(partial(_begin_stage, stage))
+        # The last call of the stage.
+        wrap(runner.prompt_logprobs_worker, "compute_prompt_token_id_logprobs")(
+            partial(_finish_stage, stage)
+        )
 
 
 def _begin_stage(stage: SamplingStage, sample: Callable[..., Any], *args: Any) -> Any:
@@ -113,10 +123,5 @@ def _begin_stage(stage: SamplingStage, sample: Callable[..., Any], *args: Any) -
     return sample(*args)
 
 
-def _finish_stage(
-    stage: SamplingStage, enforce: bool, score: Callable[..., Any], *args: Any
-) -> Any:
-    results = score(*args)
-    if results and enforce:
-        results = results_to_host(results)
-    return results | stage.finish()
+def _finish_stage(stage: SamplingStage, score: Callable[..., Any], *args: Any) -> Any:
+    return score(*args) | stage.finish()

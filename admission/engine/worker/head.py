@@ -13,12 +13,13 @@ from admission.engine.worker.projection import agrees, probe_input, trace
 from admission.engine.worker.stock_scorer import StockScorer
 from admission.policy import Policy
 from admission.scoring import Head, ModelHead, Ranks, Scorer, is_allocation_failure
+from admission.scoring.self_check import check_all
 
 logger = logging.getLogger("vllm.admission")
 
 
 class ScorerSource:
-    """Call it, on every rank together, for the scorer that suits the head as it is."""
+    """Build it on every rank together."""
 
     def __init__(self, runner: Any, ranks: Ranks, policy: Policy) -> None:
         self._ranks = ranks
@@ -42,25 +43,30 @@ class ScorerSource:
             # One set of kernels serves both ways, so that a patch compiles nothing.
             self._through_model.reduction = Scorer(head, self._tiled_shape).reduction
 
-        if policy.mode == "enforce" and not ranks.least(_compiles(self())):
-            model_head = self._through_model.head
+        scorer = self.scorer(tiled=self.may_tile())
+        if policy.mode == "enforce" and not ranks.least(_works(scorer, runner.device)):
             shape = replace(self._through_model.shape, lacks_kernels=True)
-            self._through_model, self._watch = (
-                StockScorer(model_head, shape, ranks),
-                None,
-            )
+            scorer = StockScorer(self._through_model.head, shape, ranks)
+            self._through_model, self._watch = scorer, None
+        self.shape = scorer.shape  # at start-up
 
-    def __call__(self) -> Scorer:
-        if self._watch is None:
-            return self._through_model
-        head = self._plain_head()
-        # A patch on one rank is a patch on all, or their collectives would not match.
-        if not self._ranks.least(head is not None) or head is None:
+    def may_tile(self) -> bool:
+        """Whether the head is still a plain matmul, on this rank."""
+        return self._plain_head() is not None
+
+    def scorer(self, tiled: bool) -> Scorer:
+        """`tiled` must be the same on all ranks, or their collectives would differ."""
+        head = self._projection.head() if tiled and self._projection else None
+        if head is None:
             return self._through_model
         # Not kept, or it would keep alive a weight that a trainer has replaced.
         return Scorer(
             head, self._tiled_shape, self._ranks, self._through_model.reduction
         )
+
+    def close(self) -> None:
+        """Let go of the model."""
+        self._watch = self._projection = None
 
     def _plain_head(self) -> Head | None:
         if self._projection and self._watch and self._watch.is_unchanged():
@@ -89,15 +95,17 @@ def _model_scorer(
     return Scorer(head, shape, ranks)
 
 
-def _compiles(scorer: Scorer) -> bool:
+def _works(scorer: Scorer, device: torch.device) -> bool:
     try:
         scorer.warm_up()
+        if scorer.shape.uses_triton:
+            check_all(scorer, device)
     except Exception as error:
         if is_allocation_failure(error):
             raise
         logger.warning(
-            "vllm-admission: scoring with vLLM's own kernels, as ours could not be "
-            "built: %r",
+            "vllm-admission: scoring with vLLM's own kernels, as ours do not work "
+            "here: %r",
             error,
         )
         return False

@@ -4,14 +4,17 @@ import logging
 import math
 import multiprocessing
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from admission.controller.budget import RESERVE_BYTES
 from admission.engine.patches import wrap
+from admission.engine.worker import encoder_outputs
 from admission.headroom import CudaHold, CudaProbe, Hold, HostProbe, Probe
 from admission.policy.sizes import format_size
+from admission.scoring.failures import check_room
 
 logger = logging.getLogger("vllm.admission")
 
@@ -31,6 +34,7 @@ class WorkerMemory:
         self.reserve_bytes = RESERVE_BYTES.get(self._device.type, 0) * enforce
         self.probe: Probe
         self._hold: Hold | None
+        self._encoder_outputs: encoder_outputs.EncoderOutputs | None = None
         if self._device.type == "cuda":
             self.probe = CudaProbe(self._device, enforce and _owns_process(worker))
             self._hold = CudaHold(self.probe) if enforce else None
@@ -49,7 +53,9 @@ class WorkerMemory:
         if self._hold is None:
             return
         worker = self._worker
-        wrap(worker.model_runner, "profile_run")(self._measure_profile_run)
+        if self._device.type == "cuda":
+            self._encoder_outputs = encoder_outputs.install(worker.model_runner)
+        wrap(worker.model_runner, "profile_run")(self._profile_run)
         wrap(worker, "sleep")(self._sleep)
         wrap(worker, "discard")(self._discard)
         wrap(worker, "wake_up")(self._wake_up)
@@ -62,9 +68,14 @@ class WorkerMemory:
         if self._hold:
             self._hold.set_aside(self.reserve_bytes)
 
+    def learning(self) -> AbstractContextManager[None]:
+        """Around each of vLLM's steps before `take`."""
+        return self._hold.learning() if self._hold else nullcontext()
+
     def take(self) -> None:
         """Call it once the KV cache has its memory."""
         if self._hold:
+            self._make_room_for_encoder_outputs()
             peak_bytes = self._profiled_peak_bytes()
             held_bytes = self._hold.take(peak_bytes + self.reserve_bytes)
             if held_bytes < peak_bytes:
@@ -80,6 +91,12 @@ class WorkerMemory:
     def restore(self) -> None:
         if self._hold:
             self._hold.restore()
+
+    def release(self) -> None:
+        if self._encoder_outputs is not None:
+            self._encoder_outputs.release()
+        if self._hold:
+            self._hold.release()
 
     def survey(self) -> None:
         """Look for fragments in torch's cache. Too slow for a step."""
@@ -125,25 +142,35 @@ class WorkerMemory:
             peaks += [cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes]
         return max(peaks)
 
-    def _measure_profile_run(
-        self, run: Callable[..., None], *args: Any, **kwargs: Any
-    ) -> None:
+    def _profile_run(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Given kv_cache_memory_bytes, vLLM runs its largest step but takes no peak."""
-        if not self._worker.cache_config.kv_cache_memory_bytes:
-            run(*args, **kwargs)
-            return
         is_cuda = self._device.type == "cuda"
-        probe = CudaProbe(self._device, may_reset_peak=True) if is_cuda else HostProbe()
+        is_unmeasured = bool(self._worker.cache_config.kv_cache_memory_bytes)
+        probe = CudaProbe(self._device, is_unmeasured) if is_cuda else HostProbe()
         probe.reset_peak()
-        run(*args, **kwargs)
-        self._measured_peak_bytes = probe.peak_bytes() or 0
+        with self.learning():
+            run(*args, **kwargs)
+        if isinstance(probe, CudaProbe):
+            # What the run has kept, such as the experts' workspace, is no part of it.
+            usage = probe.usage()
+            peak_bytes = usage.peak_allocated_bytes - usage.allocated_bytes
+        else:
+            peak_bytes = probe.peak_bytes() or 0
+        if is_unmeasured:
+            self._measured_peak_bytes = peak_bytes
+        if self._make_room_for_encoder_outputs():
+            # vLLM takes what is kept off the peak, so reach that once more beside it.
+            check_room(peak_bytes, self._device)
+
+    def _make_room_for_encoder_outputs(self) -> bool:
+        return self._encoder_outputs is not None and self._encoder_outputs.allocate()
 
     def _sleep(self, sleep: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._release(_SLEEP_TAGS)
+        self._fall_asleep(_SLEEP_TAGS)
         sleep(*args, **kwargs)
 
     def _discard(self, discard: Callable[..., None], tags: Sequence[str]) -> None:
-        self._release(_SLEEP_TAGS.intersection(tags))
+        self._fall_asleep(_SLEEP_TAGS.intersection(tags))
         discard(tags)
 
     def _wake_up(
@@ -154,10 +181,10 @@ class WorkerMemory:
         if not self._sleeping_tags:
             self.take()
 
-    def _release(self, tags: frozenset[str]) -> None:
+    def _fall_asleep(self, tags: frozenset[str]) -> None:
         self._sleeping_tags |= tags
-        if self._hold and tags:
-            self._hold.release()
+        if tags:
+            self.release()
 
     def _restore_after(
         self, update: Callable[..., Any], *args: Any, **kwargs: Any

@@ -1,6 +1,5 @@
 """Stands in for vLLM's `PromptLogprobsWorker`, and scores the rows in a plan."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,9 +14,13 @@ from admission.controller.plan import Job, Span
 from admission.cost.scoring import full_speed_rows, scoring_bytes
 from admission.cost.step import Output, largest_chunk
 from admission.engine.messages import column_key
+from admission.engine.worker.head import ScorerSource
+from admission.engine.worker.memory import results_to_host
+from admission.engine.worker.ranks import run_or_exit
 from admission.engine.worker.stage import SamplingStage
 from admission.scoring import Query, Scorer, Scores
 from admission.scoring.ranks import together
+from admission.scoring.shards import Call, score_shards
 
 # vLLM sizes the KV cache by what warm-up leaves free. A request with a wider k can
 # be split over steps, so no room is kept for it.
@@ -32,11 +35,9 @@ class PromptScorer:
     A job that is missing from the output could not be given memory.
     """
 
-    def __init__(
-        self, stage: SamplingStage, current_scorer: Callable[[], Scorer]
-    ) -> None:
+    def __init__(self, stage: SamplingStage, scorers: ScorerSource) -> None:
         self._stage = stage
-        self._current_scorer = current_scorer
+        self._scorers = scorers
         self._params: dict[str, SamplingParams] = {}
 
     def add_request(self, req_id: str, req_idx: int, params: SamplingParams) -> None:
@@ -53,25 +54,47 @@ class PromptScorer:
     def compute_prompt_token_id_logprobs(
         self, logits_fn: Any, hidden: torch.Tensor, batch: InputBatch, *_: Any
     ) -> dict[Any, torch.Tensor]:
+        """The last call of the sampling stage."""
         stage = self._stage
         if stage.is_warming_up:
             jobs = self._warm_up_jobs(batch)
-        elif stage.plan is None or stage.must_skip:
-            return {}
         else:
-            jobs = stage.plan.jobs
+            jobs = stage.plan.jobs if stage.plan and not stage.must_skip else ()
         if not jobs:
-            return {}
+            return stage.finish()
 
-        scorer, tensors = self._current_scorer(), {}
-        for index, job in enumerate(jobs):
-            with stage.stopwatch.running():
-                work = partial(self._score, scorer, job, hidden, batch)
-                scores = stage.attempt_ever_smaller(work, self._chunk_rows(scorer, job))
-            if scores is not None:
-                for name in job.output.columns:
-                    tensors[column_key(index, name)] = getattr(scores, name)
-        return tensors
+        with stage.stopwatch.running():
+            results = self._score(jobs, hidden, batch)
+        stage.lost_jobs = {i for i, scores in enumerate(results) if scores is None}
+        report = stage.finish()
+        tensors = {
+            column_key(index, name): getattr(scores, name)
+            for index, (job, scores) in enumerate(zip(jobs, results, strict=True))
+            if index not in stage.lost_jobs
+            for name in job.output.columns
+        }
+        return results_to_host(tensors) | report
+
+    def _score(
+        self, jobs: tuple[Job, ...], hidden: torch.Tensor, batch: InputBatch
+    ) -> list[Scores | None]:
+        stage = self._stage
+        scorer = self._scorers.scorer(stage.is_tiled)
+        calls = [
+            Call(
+                job.rows,
+                self._chunk_rows(scorer, job),
+                partial(_prepare, job, hidden, batch),
+            )
+            for job in jobs
+        ]
+        if scorer.is_sharded:
+            score = partial(score_shards, scorer, calls, stage)
+            return score() if stage.is_warming_up else run_or_exit(score)
+        return [
+            stage.attempt_ever_smaller(partial(_score, scorer, call), call.chunk_rows)
+            for call in calls
+        ]
 
     def _chunk_rows(self, scorer: Scorer, job: Job) -> int:
         """The job's chunk, or another if it was planned for a head since patched."""
@@ -93,21 +116,6 @@ class PromptScorer:
         stage.raise_estimate(cost(chunk_rows))
         return chunk_rows
 
-    def _score(
-        self,
-        scorer: Scorer,
-        job: Job,
-        hidden: torch.Tensor,
-        batch: InputBatch,
-        chunk_rows: int,
-    ) -> Scores:
-        runs = _runs_in_step(job.spans, batch)
-        if len(runs) == 1:
-            hidden = hidden[runs[0].start : runs[0].stop]
-        with together(self._stage.ranks):
-            query = _upload(job, runs, hidden.device)
-        return scorer.score(hidden, query, chunk_rows)
-
     def _warm_up_jobs(self, batch: InputBatch) -> tuple[Job, ...]:
         spans = tuple(
             Span(req_id, int(start), int(start + tokens - 1))
@@ -124,6 +132,21 @@ class PromptScorer:
         targets = np.zeros(sum(end - start for _, start, end in spans), np.int32)
         job = Job(Output(top_k), spans, full_speed_rows(head, top_k), targets)
         return (job,) if spans else ()
+
+
+def _score(scorer: Scorer, call: Call, chunk_rows: int) -> Scores:
+    with together(scorer.ranks):
+        hidden, query = call.prepare()
+    return scorer.score(hidden, query, chunk_rows)
+
+
+def _prepare(
+    job: Job, hidden: torch.Tensor, batch: InputBatch
+) -> tuple[torch.Tensor, Query]:
+    runs = _runs_in_step(job.spans, batch)
+    if len(runs) == 1:
+        hidden = hidden[runs[0].start : runs[0].stop]
+    return hidden, _upload(job, runs, hidden.device)
 
 
 def _runs_in_step(spans: tuple[Span, ...], batch: InputBatch) -> list[range]:

@@ -1,6 +1,5 @@
 """Runs vLLM's sampler on row chunks, and survives its failed allocations."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,10 +16,8 @@ from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.engine import versions
 from admission.engine.patches import wrap
+from admission.engine.worker.ranks import run_or_exit
 from admission.engine.worker.stage import SamplingStage
-from admission.scoring import is_allocation_failure
-
-logger = logging.getLogger("vllm.admission")
 
 # Torch keeps tensors up to this size apart, where they pin no large block.
 _SMALL_TENSOR_BYTES = 1 << 20
@@ -40,27 +37,35 @@ def shape_of(runner: Any, head: HeadShape) -> SamplerShape:
         chunkable=type(sampler) is Sampler
         and not (speculates or sampler.return_sampling_mask or runner.batch_sharder),
         uses_flashinfer=sampler.use_flashinfer,
-        filter_workspace_rows=_filter_workspace_rows(),
+        filter_workspace_rows=_filter_workspace_rows(runner.device, head.vocab_size),
         batch_invariant=envs.VLLM_BATCH_INVARIANT,
         max_rows_without_drafts=runner.max_num_reqs if speculates else None,
+        hidden_size=head.hidden_size,
     )
 
 
 def guard(runner: Any, stage: SamplingStage) -> None:
-    if stage.shapes.sampler.chunkable:
+    """Call it before the KV cache is sized."""
+    shape = stage.shapes.sampler
+    if runner.device.type == "cuda" and shape.filter_method == "in_place":
+        # With FlashInfer on, the first batch to need this workspace comes while
+        # serving. It would then stay in the middle of the held memory.
+        versions.reserve_filter_workspace(
+            runner.device, runner.max_num_reqs, shape.vocab_size
+        )
+    if shape.chunkable:
         can_retry = not _has_own_state(runner.sampler)
         wrap(runner.sampler, "sample")(
             partial(_sample_in_chunks, runner.sampler, stage, can_retry)
         )
-    if runner.batch_sharder is None:  # its collectives run through the whole call
-        wrap(runner, "sample")(partial(_sample_or_drop_step, runner, stage))
+    wrap(runner, "sample")(partial(_sample_or_drop_step, runner, stage))
     if stage.ranks.size > 1:
-        wrap(runner.model_state, "compute_sample_logits")(_run_or_exit)
+        wrap(runner.model_state, "compute_sample_logits")(run_or_exit)
 
 
-def _filter_workspace_rows() -> int:
-    workspaces = getattr(topk_topp_triton, "_BUFFERS", {})
-    return min((len(buffers["state"]) for buffers in workspaces.values()), default=0)
+def _filter_workspace_rows(device: torch.device, vocab_size: int) -> int:
+    buffers = getattr(topk_topp_triton, "_BUFFERS", {}).get((device, vocab_size))
+    return len(buffers["state"]) if buffers else 0
 
 
 def _has_own_state(sampler: Any) -> bool:
@@ -117,18 +122,18 @@ def _sample_or_drop_step(
     batch: InputBatch,
     grammar_output: Any,
 ) -> Any:
-    """On failure, return placeholders: the scheduler drops them and redoes the step."""
+    """Begin the stage. If sampling fails, the scheduler redoes the step."""
+    if stage.sampling_failed and stage.ranks.size > 1:  # in the step before
+        runner.sampler.use_flashinfer = False  # the generators may be out of step
+    stage.begin()
     work = partial(sample, hidden, batch, grammar_output)
-    has_peers = stage.ranks.size > 1
-    if has_peers and stage.plan is None:
-        result = _run_or_exit(work)  # agreeing on success would cost a collective
-    else:
-        result = None if stage.must_skip else stage.attempt(work)
-        if not stage.ranks.least(result is not None):
-            stage.sampling_failed = True
-            if has_peers:  # their generators may now be out of step
-                runner.sampler.use_flashinfer = False
-            return _placeholders(runner, batch)
+    if runner.batch_sharder is not None:  # its collectives run through the whole call
+        return work()
+    if stage.ranks.size > 1 and stage.plan is None:
+        result = run_or_exit(work)  # agreeing on success would cost a collective
+    elif stage.must_skip or (result := stage.attempt(work)) is None:
+        stage.sampling_failed = True  # the other ranks hear of it as the stage ends
+        return _placeholders(runner, batch)
 
     output: SamplerOutput = result[0]
     logprobs = output.logprobs_tensors
@@ -150,18 +155,3 @@ def _placeholders(runner: Any, batch: InputBatch) -> Any:
     width = 1 + (runner.num_speculative_steps if batch.num_draft_tokens else 0)
     tokens = batch.seq_lens.new_zeros(batch.num_reqs, width, dtype=torch.int64)
     return SamplerOutput(tokens, None, None, sampled, rejected), sampled, rejected
-
-
-def _run_or_exit(work: Callable[..., Any], *args: Any) -> Any:
-    """For a failure that the other ranks cannot be told of.
-
-    vLLM would only log an exception on most ranks, and the rest would then wait
-    for ever or go on with other tokens. A worker's exit ends the engine cleanly.
-    """
-    try:
-        return work(*args)
-    except (RuntimeError, MemoryError) as error:
-        if not is_allocation_failure(error):
-            raise
-        logger.exception("vllm-admission: this rank alone has run out of memory")
-        raise SystemExit(1) from error

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from admission.controller.plan import StepPlan, StepReport
@@ -27,7 +28,8 @@ READING_INTERVAL_STEPS = 64
 class SamplingStage:
     """Every rank reaches the same decisions, from readings that they agree on.
 
-    A step with no plan costs nothing here unless one of its allocations fails.
+    They confer as a planned step begins, and as it finishes. A step with no plan
+    costs nothing here unless one of its allocations fails.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class SamplingStage:
         memory: WorkerMemory,
         ranks: TensorParallelRanks,
         stopwatch: Stopwatch,
+        may_tile: Callable[[], bool],
     ) -> None:
         self.shapes = shapes
         self.ranks = ranks
@@ -49,6 +52,11 @@ class SamplingStage:
         # where the others could not be told.
         self.must_skip = False
         self.sampling_failed = False
+        # Whether this step's head is a plain matmul, on every rank.
+        self.is_tiled = shapes.head.tiled
+        # The jobs for which some rank had no memory. The others must drop them too.
+        self.lost_jobs: set[int] = set()
+        self._may_tile = may_tile
         self._memory = memory
         self._headroom_bytes = 0  # as the ranks last agreed
         self._steps_until_reading = 0
@@ -72,11 +80,16 @@ class SamplingStage:
             return
         self._estimated_bytes = plan.estimated_bytes(self.shapes)
         self._is_measured = self._needs_reading(plan)
+        self.lost_jobs.clear()
+        reading = [self._memory.headroom_bytes()] if self._is_measured else []
+        may_tile = bool(plan.jobs) and self._may_tile()
+        is_tiled, *reading = self.ranks.least_of([may_tile, *reading])
+        self.is_tiled = bool(is_tiled)
         if not self._is_measured:
             self._steps_until_reading -= 1
             return
         self._steps_until_reading = READING_INTERVAL_STEPS - 1
-        self._headroom_bytes = self.ranks.least(self._memory.headroom_bytes())
+        (self._headroom_bytes,) = reading
         if self._memory.reserve_bytes:  # observe mode has none, and fits nothing
             self._fit(plan)
         self._memory.probe.reset_peak()
@@ -156,9 +169,14 @@ class SamplingStage:
 
     def _finish_planned(self, plan: StepPlan) -> dict[Any, torch.Tensor]:
         peak = self._memory.probe.peak_bytes() if self._is_measured else None
-        peak, failures = self.ranks.most(
-            -1 if peak is None else peak, self._failed_allocations
+        peak, failures, sampling_failed, *are_lost = self.ranks.most(
+            -1 if peak is None else peak,
+            self._failed_allocations,
+            self.sampling_failed,
+            *(index in self.lost_jobs for index in range(len(plan.jobs))),
         )
+        self.sampling_failed = bool(sampling_failed)
+        self.lost_jobs = {index for index, is_lost in enumerate(are_lost) if is_lost}
         if failures:
             self.expire_reading()
             # They may fail too, and ranks can tell each other only in a planned step.
@@ -183,4 +201,4 @@ class SamplingStage:
             self.sampling_failed,
             int(1e6 * self.stopwatch.take_seconds()),
         )
-        return {REPORT_KEY: torch.tensor(report, dtype=torch.int64, device="cpu")}
+        return {REPORT_KEY: torch.from_numpy(np.array(report, np.int64))}

@@ -1,4 +1,4 @@
-"""The scorer for a GPU on which our kernels could not be built."""
+"""The scorer for a GPU on which our kernels could not be built, or were wrong."""
 
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.prompt_logprob import (
@@ -15,7 +15,7 @@ class StockScorer(Scorer):
 
     head: ModelHead
 
-    def _fill(
+    def fill(
         self, findings: Findings, hidden: Tensor, query: Query, tile: Tile
     ) -> None:
         if (
@@ -23,7 +23,7 @@ class StockScorer(Scorer):
             or query.temperatures is not None
             or query.given_ids is not None
         ):
-            super()._fill(findings, hidden, query, tile)
+            super().fill(findings, hidden, query, tile)
             return
         mode = "raw_logits" if query.raw_logits else "raw_logprobs"
         for rows in query.chunks(tile.rows):

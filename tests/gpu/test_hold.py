@@ -1,4 +1,4 @@
-"""The worker's memory and its sampling stage, on a fake GPU."""
+"""The worker's memory and its sampling stage, on torch's real allocator."""
 
 from types import SimpleNamespace
 
@@ -14,8 +14,9 @@ from admission.engine.messages import REPORT_KEY
 from admission.engine.worker.memory import WorkerMemory, results_to_host
 from admission.engine.worker.stage import READING_INTERVAL_STEPS, SamplingStage
 from admission.engine.worker.stopwatch import Stopwatch
+from admission.headroom.hold import SMALL_POOL_BYTES, SPARE_BYTES
 from admission.policy import Memory
-from tests.headroom.gpu import DEVICE, MIB
+from tests.gpu.card import DEVICE, MIB, empty
 
 PEAK = 300 * MIB
 SIZINGS = ["extensible", "utilization", "kv_cache_memory_bytes"]
@@ -25,8 +26,13 @@ class Worker:
     """What vLLM's worker does to memory, for each way of sizing the KV cache."""
 
     def __init__(self, gpu, sizing="extensible", enforce=True, spare_mib=200):
-        self.gpu, self.sizing = gpu, sizing
-        self.model_runner = SimpleNamespace(device=DEVICE, profile_run=self.forward)
+        self.model_runner = SimpleNamespace(
+            device=DEVICE,
+            profile_run=self.forward,
+            encoder_cache=SimpleNamespace(encoder_outputs={}),
+            model_config=SimpleNamespace(dtype=torch.uint8),
+            vllm_config=SimpleNamespace(ec_transfer_config=None),
+        )
         self.parallel_config = SimpleNamespace(worker_extension_cls="")
         is_given = sizing == "kv_cache_memory_bytes"
         self.cache_config = SimpleNamespace(kv_cache_memory_bytes=int(is_given))
@@ -34,7 +40,7 @@ class Worker:
         self.memory.install()
         self.memory.set_reserve_aside()
         self.model_runner.profile_run()
-        gpu.empty_cache()
+        torch.cuda.empty_cache()
         if sizing == "utilization":
             self.peak_activation_memory = PEAK + 70 * MIB
             self.cudagraph_memory_estimate = 70 * MIB
@@ -43,42 +49,44 @@ class Worker:
                 reserved_headroom_bytes=PEAK - 50 * MIB, torch_reserve_growth_bytes=PEAK
             )
         self.kv_bytes = gpu.free - PEAK - spare_mib * MIB
-        self.kv_cache = gpu.empty(self.kv_bytes)
+        self.kv_cache = empty(self.kv_bytes)
         if sizing != "extensible":
-            gpu.empty(100 * MIB)  # the sampler's buffers, left in the cache on purpose
+            empty(100 * MIB)  # the sampler's buffers, left in the cache on purpose
         self.memory.take()
 
     def forward(self):
         """The largest step. It returns the hidden states."""
-        hidden = self.gpu.empty(20 * MIB)
-        return [hidden, self.gpu.empty(280 * MIB - 4096), self.gpu.empty(4096)][0]
+        hidden = empty(20 * MIB)
+        return [hidden, empty(280 * MIB - 4096), empty(4096)][0]
 
     def sleep(self, level=1):
         self.discard(("kv_cache",))
 
     def discard(self, tags):
         self.kv_cache = None
-        self.gpu.empty_cache()
+        torch.cuda.empty_cache()
 
     def wake_up(self, tags=None):
-        self.gpu.empty_cache()
+        torch.cuda.empty_cache()
         if tags is None or "kv_cache" in tags:
-            self.kv_cache = self.gpu.empty(self.kv_bytes)
+            self.kv_cache = empty(self.kv_bytes)
 
     def reload_weights(self):
-        self.gpu.empty_cache()
+        torch.cuda.empty_cache()
 
     finish_weight_update = reload_weights
 
 
 def stage_of(worker):
     one_rank = SimpleNamespace(
-        size=1, is_first=True, least=lambda value: value, most=lambda *values: values
+        size=1, is_first=True, least_of=list, most=lambda *values: values
     )
     shapes = Shapes(
         HeadShape(32_000, 64, 2, device="cuda"), SamplerShape(32_000, 2, device="cuda")
     )
-    stage = SamplingStage(shapes, worker.memory, one_rank, Stopwatch(DEVICE))
+    stage = SamplingStage(
+        shapes, worker.memory, one_rank, Stopwatch(DEVICE), lambda: True
+    )
     stage.is_warming_up = False
     return stage
 
@@ -108,12 +116,12 @@ def test_a_neighbour_cannot_take_the_profiled_peak(gpu, sizing):
 def test_observe_mode_changes_nothing(gpu):
     worker = Worker(gpu, "utilization", enforce=False)
     assert gpu.reserved == worker.kv_bytes + 100 * MIB
-    before = gpu.reserved, gpu.peak
+    before = gpu.reserved, torch.cuda.max_memory_allocated()
     stage = stage_of(worker)
     stage.sent_plan = StepPlan(Load(1), 1)
     stage.begin()
     assert report_of(stage).headroom_bytes == 500 * MIB
-    assert (gpu.reserved, gpu.peak) == before
+    assert (gpu.reserved, torch.cuda.max_memory_allocated()) == before
 
 
 def test_scoring_keeps_within_what_is_held(gpu):
@@ -143,6 +151,67 @@ def test_sleep_gives_it_back_and_waking_takes_it_again(gpu, sizing):
     worker.forward()
 
 
+def test_what_sleep_could_not_give_back_is_not_held_twice(gpu):
+    worker = Worker(gpu)
+    awake, trainers_tensor = gpu.free, empty(20 * MIB)
+    for _ in range(3):
+        worker.sleep()
+        worker.wake_up()
+        assert gpu.free >= awake - trainers_tensor.nbytes
+
+
+def test_what_the_profile_run_keeps_is_no_part_of_the_peak(gpu):
+    class KeepsAWorkspace(Worker):
+        def forward(self):
+            self.workspace = getattr(self, "workspace", None) or [empty(250 * MIB)]
+            return super().forward()
+
+    worker = KeepsAWorkspace(gpu, "kv_cache_memory_bytes", spare_mib=100)
+    assert worker.memory.allowed_bytes() == pytest.approx(PEAK + 32 * MIB, abs=MIB)
+    assert gpu.free == pytest.approx(100 * MIB, abs=2 * MIB)
+
+
+def test_memory_is_held_for_each_stream_that_the_model_uses(gpu):
+    stream = torch.cuda.Stream()
+
+    class UsesAnotherStream(Worker):
+        def forward(self):
+            hidden = super().forward()
+            with torch.cuda.stream(stream):
+                return hidden, empty(2 * SPARE_BYTES), empty(4096)
+
+    worker = UsesAnotherStream(gpu, spare_mib=200)
+    for _ in range(2):
+        gpu.neighbour_takes_all()
+        worker.forward()
+        worker.finish_weight_update()
+
+
+def test_an_encoder_s_cached_outputs_are_kept_apart(gpu):
+    class HasAnEncoder(Worker):
+        def encode(self, name, mib):
+            activations = empty(150 * MIB)
+            cache = self.model_runner.encoder_cache.encoder_outputs
+            cache.update([(name, empty(mib * MIB))])
+            del activations
+
+        def forward(self):
+            if not hasattr(self, "kv_cache"):  # vLLM's profile fills the cache
+                self.encode("dummy", 40)
+                self.model_runner.encoder_cache.encoder_outputs.clear()
+            return super().forward()
+
+    worker = HasAnEncoder(gpu)
+    for name in range(20):
+        gpu.neighbour_takes_all()
+        worker.model_runner.encoder_cache.encoder_outputs.pop(name - 3, None)
+        worker.encode(name, 13)
+        worker.forward()
+    worker.model_runner.encoder_cache.encoder_outputs.clear()
+    worker.sleep()
+    assert gpu.reserved == 0
+
+
 def test_a_weight_update_empties_the_cache_only_while_it_runs(gpu):
     worker = Worker(gpu)
     worker.finish_weight_update()
@@ -153,17 +222,17 @@ def test_a_weight_update_empties_the_cache_only_while_it_runs(gpu):
 def test_what_a_trainer_frees_is_not_held(gpu):
     worker = Worker(gpu)
     worker.kv_cache = None
-    gpu.empty_cache()
+    torch.cuda.empty_cache()
     for _ in range(3):
         worker.memory.restore()
-    assert gpu.reserved == PEAK + 48 * MIB
+    assert gpu.reserved == PEAK + 32 * MIB + SMALL_POOL_BYTES + SPARE_BYTES
 
 
 @pytest.mark.parametrize("leaves_device", [False, True])
 def test_a_result_that_stayed_on_the_device_would_split_the_segment(gpu, leaves_device):
     worker = Worker(gpu, spare_mib=0)
-    hidden, tile = worker.forward(), gpu.empty(128 * MIB)
-    results = {"logprobs": gpu.empty(2 * MIB)}
+    hidden, tile = worker.forward(), empty(128 * MIB)
+    results = {"logprobs": empty(2 * MIB)}
     del hidden, tile
     if leaves_device:
         results = results_to_host(results)
@@ -179,25 +248,27 @@ def test_the_cache_is_held_again_before_a_failed_allocation_is_retried(gpu):
 
     def work(rows):
         gpu.neighbour_takes_all()
-        return gpu.empty(rows * 100 * MIB).nbytes
+        return empty(rows * 120 * MIB).nbytes
 
     for _ in range(3):
         stage.begin()
-        assert stage.attempt_ever_smaller(work, 8) == 200 * MIB
+        assert stage.attempt_ever_smaller(work, 8) == 240 * MIB
         assert report_of(stage).failed_allocations == 2
         gpu.neighbour_takes_all()
         worker.forward()
 
 
-def test_code_outside_torch_is_lent_the_cache_for_its_retry(gpu):
+def test_code_outside_torch_is_lent_memory_though_the_hidden_states_pin_most(gpu):
     worker = Worker(gpu)
     stage = stage_of(worker)
     gpu.neighbour_takes_all()
+    hidden = worker.forward()
     stage.begin()
     assert stage.attempt_ever_smaller(
-        lambda rows: gpu.allocate_outside_torch(4 * MIB) or True, 1
+        lambda rows: gpu.allocate_outside_torch(60 * MIB) or True, 1
     )
     assert report_of(stage).failed_allocations == 1
+    del hidden
     gpu.neighbour_takes_all()
     worker.forward()
 
