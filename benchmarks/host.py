@@ -5,6 +5,7 @@ On the phantom the device takes no time, so a call's seconds are the host's alon
 """
 
 import ctypes
+import gc
 import itertools
 import time
 from contextlib import ExitStack
@@ -54,6 +55,8 @@ def measure(llm: Any, calls: list[engines.Prompts], options: dict[str, Any]) -> 
     def cpu_seconds() -> tuple[float, float]:
         return time.process_time(), sum(map(time.clock_gettime, clocks))
 
+    if len(calls[0]) > 1:
+        gc.collect()  # so that no large call pays for an earlier one's objects
     before = cpu_seconds()
     wall = seconds_for(llm, calls, options)
     pairs = zip(before, cpu_seconds(), strict=True)

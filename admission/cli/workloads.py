@@ -1,6 +1,5 @@
 """Traffic to time an engine with. Each call's prompts are new to its caches."""
 
-import gc
 import random
 import time
 from typing import Any, NamedTuple
@@ -49,10 +48,10 @@ def usual_workloads(facts: Facts) -> dict[str, Workload]:
 
 def seconds_for(llm: Any, calls: list[Prompts], options: dict[str, Any]) -> float:
     """The mean time of a call, with its scores read as lm-eval reads them."""
-    if len(calls[0]) > 1:
-        gc.collect()  # so that no large call pays for an earlier one's objects
     is_read = "prompt_logprobs" in options and not options.get("flat_logprobs")
     started = time.perf_counter()
     for prompts in calls:
-        (engines.score if is_read else engines.generate)(llm, prompts, options)
+        for output in engines.generate(llm, prompts, options):
+            for row in output.prompt_logprobs if is_read else ():
+                _ = row and max(entry.logprob for entry in row.values())
     return (time.perf_counter() - started) / len(calls)

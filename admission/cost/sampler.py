@@ -140,4 +140,7 @@ def _logprobs_bytes(shape: SamplerShape, rows: int, width: int) -> int:
     top_k = (8 + 4) * rows * width
     if shape.device == "cpu":
         return copy + top_k + 16 * shape.vocab_size  # a row as (value, index) pairs
-    return copy + top_k + 38 * rows * width  # vLLM notes 5.5 GiB for 1,024 x 152k
+    # Its radix select keeps 256 short counts, and a little more, for 16,384 logits.
+    counts = 600 * rows * -(-shape.vocab_size // 16_384)
+    sorting = 38 * rows * width  # vLLM notes 5.5 GiB for 1,024 x 152k
+    return copy + top_k + counts + sorting

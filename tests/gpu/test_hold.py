@@ -11,7 +11,7 @@ from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Load, Output, Shapes
 from admission.engine.messages import REPORT_KEY
-from admission.engine.worker.memory import WorkerMemory, results_to_host
+from admission.engine.worker.memory import PEAK_WITH_GAPS, WorkerMemory, results_to_host
 from admission.engine.worker.stage import READING_INTERVAL_STEPS, SamplingStage
 from admission.engine.worker.stopwatch import Stopwatch
 from admission.headroom.hold import SMALL_POOL_BYTES, SPARE_BYTES
@@ -19,6 +19,7 @@ from admission.policy import Memory
 from tests.gpu.card import DEVICE, MIB, empty
 
 PEAK = 300 * MIB
+HELD = round(PEAK_WITH_GAPS * PEAK)
 SIZINGS = ["extensible", "utilization", "kv_cache_memory_bytes"]
 
 
@@ -46,9 +47,9 @@ class Worker:
             self.cudagraph_memory_estimate = 70 * MIB
         if sizing == "extensible":
             self.model_runner.extensible_kv_cache = SimpleNamespace(
-                reserved_headroom_bytes=PEAK - 50 * MIB, torch_reserve_growth_bytes=PEAK
+                reserved_headroom_bytes=PEAK, torch_reserve_growth_bytes=PEAK
             )
-        self.kv_bytes = gpu.free - PEAK - spare_mib * MIB
+        self.kv_bytes = gpu.free - (HELD if enforce else PEAK) - spare_mib * MIB
         self.kv_cache = empty(self.kv_bytes)
         if sizing != "extensible":
             empty(100 * MIB)  # the sampler's buffers, left in the cache on purpose
@@ -105,12 +106,20 @@ def test_with_nothing_held_a_neighbour_ends_the_forward_pass(gpu):
 @pytest.mark.parametrize("sizing", SIZINGS)
 def test_a_neighbour_cannot_take_the_profiled_peak(gpu, sizing):
     worker = Worker(gpu, sizing)
-    # What gpu_memory_utilization leaves to others, give or take a segment's rounding.
+    # What is left to others, give or take a segment's rounding.
     assert gpu.free == pytest.approx(200 * MIB, abs=2 * MIB)
     for _ in range(2):
         gpu.neighbour_takes_all()
         worker.forward()
-    assert worker.memory.headroom_bytes() == pytest.approx(PEAK, abs=2 * MIB)
+    assert worker.memory.headroom_bytes() == pytest.approx(HELD, abs=2 * MIB)
+
+
+def test_a_step_fits_though_its_tensors_leave_gaps(gpu):
+    Worker(gpu, spare_mib=0)
+    gpu.neighbour_takes_all()
+    first, hidden = empty(100 * MIB), empty(20 * MIB)
+    del first
+    assert hidden.nbytes + empty(280 * MIB).nbytes == PEAK
 
 
 def test_observe_mode_changes_nothing(gpu):
@@ -129,12 +138,12 @@ def test_scoring_keeps_within_what_is_held(gpu):
     budget = Budget(
         memory.headroom_bytes(), memory.reserve_bytes, memory.allowed_bytes()
     )
-    assert budget.headroom_bytes == PEAK + 200 * MIB
+    assert budget.headroom_bytes == HELD + 200 * MIB
     assert budget.step_bytes(Memory(headroom_share=1)) == PEAK + 32 * MIB
 
 
 def test_when_the_peak_does_not_fit_some_memory_is_left_outside_torch(gpu):
-    Worker(gpu, "kv_cache_memory_bytes", spare_mib=-100)
+    Worker(gpu, "kv_cache_memory_bytes", spare_mib=-200)
     assert gpu.free == 32 * MIB
 
 
@@ -225,13 +234,13 @@ def test_what_a_trainer_frees_is_not_held(gpu):
     torch.cuda.empty_cache()
     for _ in range(3):
         worker.memory.restore()
-    assert gpu.reserved == PEAK + 32 * MIB + SMALL_POOL_BYTES + SPARE_BYTES
+    assert gpu.reserved == HELD + 32 * MIB + SMALL_POOL_BYTES + SPARE_BYTES
 
 
 @pytest.mark.parametrize("leaves_device", [False, True])
 def test_a_result_that_stayed_on_the_device_would_split_the_segment(gpu, leaves_device):
     worker = Worker(gpu, spare_mib=0)
-    hidden, tile = worker.forward(), empty(128 * MIB)
+    hidden, tile = worker.forward(), empty(200 * MIB)
     results = {"logprobs": empty(2 * MIB)}
     del hidden, tile
     if leaves_device:
@@ -248,11 +257,11 @@ def test_the_cache_is_held_again_before_a_failed_allocation_is_retried(gpu):
 
     def work(rows):
         gpu.neighbour_takes_all()
-        return empty(rows * 120 * MIB).nbytes
+        return empty(rows * 150 * MIB).nbytes
 
     for _ in range(3):
         stage.begin()
-        assert stage.attempt_ever_smaller(work, 8) == 240 * MIB
+        assert stage.attempt_ever_smaller(work, 8) == 300 * MIB
         assert report_of(stage).failed_allocations == 2
         gpu.neighbour_takes_all()
         worker.forward()
@@ -289,6 +298,6 @@ def test_plain_steps_take_no_reading_and_small_ones_take_few(gpu, monkeypatch):
     for _ in range(2 * READING_INTERVAL_STEPS):
         readings.clear()
         stage.begin()
-        assert report_of(stage).headroom_bytes == 500 * MIB
+        assert report_of(stage).headroom_bytes == HELD + 200 * MIB
         steps_with_readings += bool(readings)
     assert steps_with_readings == 2

@@ -106,7 +106,7 @@ def test_a_draft_model():
 def test_a_full_card_with_small_steps():
     options = {
         "enable_extensible_kv_cache": False,
-        "gpu_memory_utilization": 0.98,
+        "gpu_memory_utilization": 0.97,
         "max_num_seqs": 16,
         "max_num_batched_tokens": 2048,
         "max_logprobs": 5000,

@@ -20,6 +20,9 @@ logger = logging.getLogger("vllm.admission")
 
 
 _SLEEP_TAGS = frozenset({"weights", "kv_cache"})
+# A forward pass leaves gaps between its tensors, so torch needs more than their peak.
+# Steps of a 32B model fail in 1.2 times the peak, and fit in 1.3 times.
+PEAK_WITH_GAPS = 1.4
 
 
 class WorkerMemory:
@@ -77,7 +80,9 @@ class WorkerMemory:
         if self._hold:
             self._make_room_for_encoder_outputs()
             peak_bytes = self._profiled_peak_bytes()
-            held_bytes = self._hold.take(peak_bytes + self.reserve_bytes)
+            scale = PEAK_WITH_GAPS if self._device.type == "cuda" else 1
+            wanted_bytes = max(peak_bytes, int(scale * self._tensors_peak_bytes()))
+            held_bytes = self._hold.take(wanted_bytes + self.reserve_bytes)
             if held_bytes < peak_bytes:
                 logger.warning(
                     "vllm-admission: vLLM's largest step needs %s, and only %s could "
@@ -114,7 +119,7 @@ class WorkerMemory:
         return self.probe.free_bytes() - self.reserve_bytes
 
     def allowed_bytes(self) -> float:
-        """What vLLM kept free within gpu_memory_utilization, which is what we hold.
+        """What vLLM kept free within gpu_memory_utilization, all of which we hold.
 
         More may be free, but it is someone else's, and can vanish in mid-step.
         """
@@ -133,13 +138,18 @@ class WorkerMemory:
 
     def _profiled_peak_bytes(self) -> int:
         """What vLLM keeps free for its largest step, however it sized the KV cache."""
+        cache = getattr(self._worker.model_runner, "extensible_kv_cache", None)
+        growth_bytes = cache.torch_reserve_growth_bytes if cache else 0
+        return max(self._tensors_peak_bytes(), growth_bytes)
+
+    def _tensors_peak_bytes(self) -> int:
         worker = self._worker
         peaks = [self._measured_peak_bytes]
         if hasattr(worker, "peak_activation_memory"):
             # By now the CUDA graphs have taken their part of it.
             peaks += [worker.peak_activation_memory - worker.cudagraph_memory_estimate]
         if cache := getattr(worker.model_runner, "extensible_kv_cache", None):
-            peaks += [cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes]
+            peaks += [cache.reserved_headroom_bytes]
         return max(peaks)
 
     def _profile_run(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
