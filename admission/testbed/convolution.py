@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.model_executor.layers.mamba import short_conv
 
 
-def _advance(
+def advance(
     inputs: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """Convolve [channels, tokens], going on from the state and leaving the next."""
@@ -34,7 +34,7 @@ def prefill(
         state = conv_states[int(cache_indices[request])]
         if not has_initial_state[request]:
             state.zero_()
-        outputs.append(_advance(inputs[:, start:end], state, weight, bias))
+        outputs.append(advance(inputs[:, start:end], state, weight, bias))
     return torch.cat(outputs, dim=1)
 
 
@@ -48,7 +48,7 @@ def decode(
 ) -> Tensor:
     rows = zip(inputs, conv_state_indices.flatten().tolist(), strict=True)
     return torch.stack(
-        [_advance(row[:, None], states[slot], weight, bias)[:, 0] for row, slot in rows]
+        [advance(row[:, None], states[slot], weight, bias)[:, 0] for row, slot in rows]
     )
 
 

@@ -54,11 +54,13 @@ class HostPlatform(Platform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from admission.testbed import convolution, experts, kernels
+        from admission.testbed import convolution, delta_net, experts, kernels, matmul
 
         kernels.install()
         experts.install()
         convolution.install()
+        delta_net.install()
+        matmul.install()
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -87,6 +89,10 @@ class HostPlatform(Platform):
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:
         return torch.get_num_threads()
+
+    @classmethod
+    def current_device(cls) -> torch.device:
+        return torch.device("cpu")
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:

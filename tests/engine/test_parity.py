@@ -71,6 +71,7 @@ def assert_parity(model, requests=MIXED, stock_changes=None, **options):
         "phi",
         "padded",
         "hybrid",
+        "delta",
         *(
             pytest.param(name, marks=slow)
             for name in ("llama", "qwen", "cohere", "granite", "gpt2", "moe")

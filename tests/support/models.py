@@ -48,6 +48,19 @@ FAMILIES = {
         "lfm2",
         {"layer_types": ["conv", "full_attention"], "conv_dim": 64, "block_dim": 64},
     ),
+    # Qwen3.5. Its recurrent layers make two KV cache groups.
+    "delta": (
+        "qwen3_5_text",
+        {
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "num_hidden_layers": 3,
+            "head_dim": 32,
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
+    ),
     "multimodal": (
         "llava",
         {

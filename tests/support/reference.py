@@ -15,10 +15,11 @@ def random_tokens(length, seed=0, vocab_size=1000):
 def _load(folder):
     import transformers
 
-    (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    # Only the eager attention applies soft caps.
-    return getattr(transformers, architecture).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+    config = transformers.AutoConfig.from_pretrained(folder)
+    # Only the eager attention applies soft caps, but it rounds GPT-2 off by 1e-4.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    return getattr(transformers, config.architectures[0]).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation=attention
     )
 
 
