@@ -16,7 +16,7 @@ import benchmarks.pairs  # noqa: F401  # isort: skip
 import httpx
 import psutil
 
-from admission.controller.time_budget import TimeBudget
+from admission.latency.time_budget import TimeBudget
 from benchmarks import chat_traffic, simulation
 from benchmarks.chat_traffic import beside_chat, complete, prompt
 from benchmarks.harness import Report, Row, Samples, argument_parser

@@ -14,7 +14,7 @@ from tests.support.bare import BareEngine
 OPTIONS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "blocks": 20_000}
 
 
-class TimedEngine(BareEngine):
+class CountingEngine(BareEngine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **OPTIONS | kwargs)
         self.seconds = 0.0
@@ -32,7 +32,7 @@ class TimedEngine(BareEngine):
 
 def decoding(plugin: bool) -> Any:
     """A measurement of microseconds a step, with 256 requests running."""
-    engine = TimedEngine(plugin=plugin, blocks=70_000)
+    engine = CountingEngine(plugin=plugin, blocks=70_000)
     for number in range(256):
         engine.add(str(number), random_tokens(8, number), plain(4000))
 
@@ -47,7 +47,7 @@ def decoding(plugin: bool) -> Any:
 
 def queued(count: int, policy: str = "", siblings: int = 4) -> float:
     """Microseconds a request, with all queued at once as an evaluation does."""
-    engine, params = TimedEngine(policy), scoring(1)
+    engine, params = CountingEngine(policy), scoring(1)
     examples = random_tokens(64)
     for number in range(count):
         question = random_tokens(20, seed=1 + number // siblings)
@@ -56,11 +56,25 @@ def queued(count: int, policy: str = "", siblings: int = 4) -> float:
     return engine.seconds / count * 1e6
 
 
-def long_prompt(tokens: int) -> float:
-    """Microseconds a row, scored once and then read from the cache."""
-    engine = TimedEngine(max_model_len=4096)
+def prefixes(count: int, plugin: bool = True, order: int = 1) -> float:
+    """Nanoseconds for each token sent, with one token scored after every prefix."""
+    engine, document = long_engine(count, plugin=plugin), random_tokens(count)
+    for end in range(1, count + 1)[::order]:
+        engine.add(str(end), [*document[:end], 5], scoring(1), "call")
+    engine.run(most_steps=10 * count)
+    return engine.seconds / (count * (count + 3) / 2) * 1e9
+
+
+def long_engine(tokens: int, **options: Any) -> CountingEngine:
+    engine = CountingEngine(max_model_len=4096, **options)
     scheduler = engine.scheduler
     scheduler.max_model_len = scheduler.kv_cache_manager.max_model_len = 2 * tokens
+    return engine
+
+
+def long_prompt(tokens: int) -> float:
+    """Microseconds a row, scored once and then read from the cache."""
+    engine = long_engine(tokens)
     for req_id in "ab":
         engine.add(req_id, random_tokens(tokens), scoring(20))
     engine.run()
@@ -81,34 +95,42 @@ def main() -> None:
             partial(queued, 50_000),
             "5,000",
             partial(queued, 5000),
-            "request",
+            "µs a request",
         ),
         (
             "50,000 queued, all alike, in small steps",
             partial(queued, 50_000, splitting, siblings=50_000),
             "5,000",
             partial(queued, 5000, splitting, siblings=5000),
-            "request",
+            "µs a request",
         ),
         (
             "a full cache",
             partial(queued, 5000, "cache: {size: 1MiB}"),
             "room to spare",
             partial(queued, 5000),
-            "request",
+            "µs a request",
+        ),
+        *(
+            (
+                f"3,200 prefixes, {name} first",
+                partial(prefixes, 3200, order=order),
+                "1,000, with a tenth of the tokens",
+                partial(prefixes, 1000, order=order),
+                "ns a token",
+            )
+            for name, order in (("shortest", 1), ("longest", -1))
         ),
         (
             "131,072 tokens",
             partial(long_prompt, 131_072),
             "13,107",
             partial(long_prompt, 13_107),
-            "row",
+            "µs a row",
         ),
     ]:
         taken = interleave({"large": run, "small": baseline}, args.rounds, warm_ups=0)
-        report.add(
-            Row(case, taken["large"], baseline_name, taken["small"], f" µs a {unit}")
-        )
+        report.add(Row(case, taken["large"], baseline_name, taken["small"], f" {unit}"))
     report.write(args.out)
 
 

@@ -5,7 +5,6 @@ prefill; 20, 23, 24 and 37 ms with 112, 240, 496 and 1,024 scored tokens; and
 28 µs a token in large steps.
 """
 
-import itertools
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from admission.controller.time_budget import Chunk, TimeBudget
-from admission.cost.work import Work, decode_work
+from admission.latency.time_budget import Chunk, TimeBudget
+from admission.latency.work import Work, decode_work
 
 MAX_STEP_TOKENS = 8192
 STREAMS = 16
@@ -107,10 +106,12 @@ def simulate(
         allowance = None if isinstance(limit, int) else limit.allowance(decodes)
         room = limit if isinstance(limit, int) else MAX_STEP_TOKENS - STREAMS
         chunks = []
-        for index in itertools.count():
+        while True:
             chunk = Chunk(position, min(flood.length - position, room), rows, 1)
             if allowance and room:
-                chunk = chunk._replace(num_tokens=allowance.grant(str(index), chunk))
+                granted = allowance.tokens_for(chunk)
+                allowance.grant(chunk, granted, granted < chunk.num_tokens)
+                chunk = chunk._replace(num_tokens=granted)
             if not chunk.num_tokens:
                 break
             chunks.append(chunk)

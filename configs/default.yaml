@@ -26,3 +26,4 @@ queue:
 
 cache:
   size: 256MiB             # host memory for cached scores; 0 turns score reuse off
+  fixed_model: false       # true: you promise that nothing changes the model, so a script reuses across calls too

@@ -57,5 +57,5 @@ def test_no_files_import_each_other_in_a_circle():
         }
         for importer, path in modules.items()
     }
-    assert "admission.engine.translate" in graph["admission.engine.scheduler"]
+    assert "admission.engine.scheduler.translate" in graph["admission.engine.scheduler"]
     TopologicalSorter(graph).prepare()  # raises, and names the circle

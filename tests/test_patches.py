@@ -28,7 +28,8 @@ expanduser expired info is_restored model_dump model_fields module
 openai_serving_completion openai_serving_responses post put_nowait reschedule
 elapsed_time query record run_in_executor state wait warning warning_once"""
 # Read only on the releases that have them.
-NEW_NAMES = "is_supported prefill_chunk_alignment reserve_workspace"
+NEW_NAMES = """is_block_unmaterialized is_supported prefill_chunk_alignment
+prefill_kv_stopped reserve_workspace"""
 
 
 def nodes_of(paths):

@@ -126,8 +126,9 @@ def _decide(
 
     rows, step_tokens = args.tokens - 1, args.max_num_batched_tokens
     claim = Claim("", min(rows, step_tokens))
-    granted = controller.grant(claim)
+    granted = controller.offer(claim)
     assert granted, "a request that is alone always gets a step"
+    controller.grant(claim, granted)
     plan = controller.plan([claim._replace(scoring_rows=granted)])
     return {
         "decisions": list(record.decisions),

@@ -29,9 +29,9 @@ WARNING_INTERVAL_SECONDS = 10.0
 
 
 class Controller:
-    """One step is `open_step`, a `grant` for each candidate, `plan`, then `learn`.
+    """One step is `open_step`, `offer` and `grant` for each request, `plan`, `learn`.
 
-    A step for which `has_room` holds needs neither of the first two.
+    A step for which `has_room` holds needs only the last two.
     """
 
     def __init__(
@@ -83,8 +83,6 @@ class Controller:
         """From now on the request only decodes."""
         record = self.records[req_id]
         self._count_demand(record.demand, -1)
-        if record.sheet:
-            record.sheet.close()
         record.demand, record.sheet = shared_demand(record.demand.sampling, None), None
         self._count_demand(record.demand, 1)
 
@@ -93,8 +91,6 @@ class Controller:
         self._refusals.pop(req_id, None)
         record = self.records.pop(req_id)
         self._count_demand(record.demand, -1)
-        if record.sheet:
-            record.sheet.close()
 
     def refuse(self, req_id: str, refusal: Refusal) -> None:
         if self._decide(req_id, "refuse"):
@@ -128,17 +124,22 @@ class Controller:
         """Share out the budget ahead of vLLM, which asks in an order of its own."""
         self._step = self._new_step()
         for claim in self._waiting.line_up(running, self.records, has_turns):
-            self._step.grant(claim, self.records[claim.req_id])
+            record = self.records[claim.req_id]
+            self._step.grant(claim, record, self._step.rows_for(claim, record))
 
-    def grant(self, claim: Claim) -> int | None:
+    def offer(self, claim: Claim) -> int | None:
         """The scoring rows that the claim may have, or None if it is deferred."""
         record = self.records[claim.req_id]
-        rows = self._step.grant(claim, record)
+        rows = self._step.rows_for(claim, record)
         if rows is None:
             self._defer(claim, record)
         elif rows < claim.scoring_rows:
             self._cut_short.add(claim.req_id)
         return rows
+
+    def grant(self, claim: Claim, rows: int | None) -> None:
+        """What it takes of the offer in the end; None if it sits out."""
+        self._step.grant(claim, self.records[claim.req_id], rows)
 
     def end_wait(self, req_id: str) -> None:
         if (seconds := self._waiting.end(req_id, self.clock())) is not None:

@@ -72,38 +72,38 @@ class StepBudget:
         results = load.result_bytes * self._shapes.steps_in_flight
         return workspace + results <= self._budget_bytes
 
-    def grant(self, claim: Claim, record: Record) -> int | None:
-        """The scoring rows that the claim may have, or None if it must sit out.
+    def rows_for(self, claim: Claim, record: Record) -> int | None:
+        """The scoring rows that the claim could have, or None if it must sit out.
 
-        A request may claim again. That replaces its grant, and never for the worse.
+        A request with a place already is never offered less than that.
         """
         demand, wanted = record.demand, claim.scoring_rows
-        assured = None
-        if held := self._grants.pop(claim.req_id, None):
-            self._load = demand.added_to(
-                self._load, -held.sample_rows, -held.scoring_rows
-            )
-            if claim.sample_rows <= held.sample_rows and (
-                held.scoring_rows or not wanted
-            ):
+        others, assured = self._load_without(claim.req_id, demand), None
+        if held := self._grants.get(claim.req_id):
+            is_alike = held.scoring_rows or not wanted
+            if is_alike and claim.sample_rows <= held.sample_rows:
                 assured = min(wanted, held.scoring_rows)
-        if assured is None and not self._grants:
+        if assured is None and len(self._grants) == bool(held):
             assured = min(wanted, record.min_rows)
 
-        with_rows = partial(demand.added_to, self._load, claim.sample_rows)
-        rows = wanted
-        if assured != wanted and not self.fits(with_rows(wanted)):
-            least = self._least_rows(claim, record) if assured is None else assured
-            if assured is None and not self.fits(with_rows(least)):
-                return None
-            more = range(least + 1, wanted)
-            rows = least + bisect_left(
-                more, True, key=lambda n: not self.fits(with_rows(n))
-            )
+        with_rows = partial(demand.added_to, others, claim.sample_rows)
+        if assured == wanted or self.fits(with_rows(wanted)):
+            return wanted
+        least = _least_rows(claim, record, others) if assured is None else assured
+        if assured is None and not self.fits(with_rows(least)):
+            return None
+        more = range(least + 1, wanted)
+        return least + bisect_left(
+            more, True, key=lambda n: not self.fits(with_rows(n))
+        )
 
-        self._load = with_rows(rows)
-        self._grants[claim.req_id] = claim._replace(scoring_rows=rows)
-        return rows
+    def grant(self, claim: Claim, record: Record, rows: int | None) -> None:
+        """Charge the step for these rows. None says that the request sits out."""
+        self._load = self._load_without(claim.req_id, record.demand)
+        self._grants.pop(claim.req_id, None)
+        if rows is not None:
+            self._load = record.demand.added_to(self._load, claim.sample_rows, rows)
+            self._grants[claim.req_id] = claim._replace(scoring_rows=rows)
 
     def cut_to_grants(self, claims: Iterable[Claim]) -> list[Claim]:
         return [
@@ -114,12 +114,13 @@ class StepBudget:
 
     def lacks_rows_for(self, claim: Claim, record: Record) -> bool:
         """Whether `max_rows_per_step` keeps the claim out, whatever memory there is."""
-        rows = self._load.scoring_rows + self._least_rows(claim, record)
+        rows = self._load.scoring_rows + _least_rows(claim, record, self._load)
         return rows > (self._scoring.max_rows_per_step or rows)
 
-    def _least_rows(self, claim: Claim, record: Record) -> int:
-        useful = USEFUL_SHARE_ROWS if self._load.scoring_rows else 1
-        return min(claim.scoring_rows, max(record.min_rows, useful))
+    def _load_without(self, req_id: str, demand: Demand) -> Load:
+        if (held := self._grants.get(req_id)) is None:
+            return self._load
+        return demand.added_to(self._load, -held.sample_rows, -held.scoring_rows)
 
     def least_chunk(self, top_k: int) -> int:
         """The chunk below which a prompt is split rather than slowed down."""
@@ -145,3 +146,8 @@ class StepBudget:
                 self._budget_bytes / 4,
             )
         return self._sampler_rows[sampling]
+
+
+def _least_rows(claim: Claim, record: Record, others: Load) -> int:
+    useful = USEFUL_SHARE_ROWS if others.scoring_rows else 1
+    return min(claim.scoring_rows, max(record.min_rows, useful))

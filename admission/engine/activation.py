@@ -7,9 +7,9 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from admission.controller.least import sampled_row_bytes
-from admission.engine import patches
+from admission.engine import patches, seal
+from admission.engine.scheduler.startup import shapes_from_config
 from admission.engine.settings import Settings, attach_settings
-from admission.engine.startup import shapes_from_config
 from admission.policy.source import PolicySource
 
 logger = logging.getLogger("vllm.admission")
@@ -37,7 +37,8 @@ def turn_on(
         )
     policy_source.require_budget(sampled_row_bytes(shapes_from_config(vllm_config)))
     config = vllm_config.scheduler_config
-    attach_settings(vllm_config, Settings(policy_source, config.scheduler_cls))
+    settings = Settings(policy_source, config.scheduler_cls, seal.is_known_program())
+    attach_settings(vllm_config, settings)
     config.scheduler_cls = scheduler_cls
     _install_front_end()
 

@@ -23,7 +23,8 @@ ATTRIBUTES = {
     "config:KVTransferConfig": "kv_connector_module_path",
     "config:LoadConfig": "load_format",
     "config:ModelConfig": "dtype get_hidden_size get_total_num_hidden_layers "
-    "get_vocab_size head_dtype is_diffusion logits_processors logprobs_mode "
+    "get_vocab_size head_dtype hf_text_config is_diffusion is_mm_prefix_lm "
+    "logits_processors logprobs_mode "
     "max_logprobs max_model_len runner_type served_model_name",
     "config:ParallelConfig": "_api_process_count data_parallel_index "
     "decode_context_parallel_size distributed_executor_backend "
@@ -61,19 +62,25 @@ ATTRIBUTES = {
     "hash_block_size is_encoder_decoder kv_cache_manager max_num_active_reqs "
     "max_num_encoder_input_tokens max_num_running_reqs max_num_scheduled_tokens "
     "need_mamba_block_aligned_split num_prefill_lookahead num_spec_tokens "
-    "prefix_replay_tokens requests running waiting"
-    + ("" if IS_0_35 else " prefill_chunk_alignment"),
-    "v1.core.sched.request_queue:SchedulingPolicy": "PRIORITY",
+    "kv_holding_waiting prefix_replay_tokens requests running waiting"
+    + ("" if IS_0_35 else " prefill_chunk_alignment prefill_kv_stopped"),
+    "v1.core.sched.interface:PauseState": "PAUSED_NEW",
+    "v1.core.sched.request_queue:SchedulingPolicy": "FCFS PRIORITY",
     "v1.core.sched.request_queue:TalliedRequestQueue": "_queue",
     "v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens "
+    "kv_cache_block_copies scheduled_new_reqs "
     "scheduled_spec_decode_tokens total_num_scheduled_tokens",
+    "v1.core.sched.output:NewRequestData": "block_ids req_id",
     "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator "
-    "create_kv_cache_blocks get_blocks get_computed_blocks num_kv_cache_groups",
+    "create_kv_cache_blocks empty_kv_cache_blocks evict_blocks get_blocks "
+    "get_computed_blocks",
     "v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
     "v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager": "block_size "
-    "get_num_skipped_tokens",
+    "_pending_cow_copies get_num_skipped_tokens req_to_blocks",
+    "v1.kv_cache_interface:KVCacheConfig": "num_blocks",
     "v1.core.block_pool:BlockPool": "blocks free_block_queue get_num_free_blocks "
-    "null_block",
+    "get_cached_block null_block touch"
+    + ("" if IS_0_35 else " is_block_unmaterialized"),
     "v1.core.kv_cache_utils:FreeKVCacheBlockQueue": "append_n remove",
     "v1.core.kv_cache_utils:KVCacheBlock": "block_hash block_id is_null ref_cnt",
     "v1.outputs:ModelRunnerOutput": "kv_connector_output prompt_logprobs_dict "
@@ -87,7 +94,8 @@ ATTRIBUTES = {
     "v1.worker.extensible_kv_cache:ExtensibleKVCache": "reserved_headroom_bytes "
     "torch_reserve_growth_bytes",
     "v1.worker.gpu.model_runner:GPUModelRunner": "batch_sharder device encoder_cache "
-    "extensible_kv_cache max_num_reqs model model_state num_speculative_steps "
+    "extensible_kv_cache kv_cache_config kv_caches max_num_reqs model model_state "
+    "num_speculative_steps "
     "prompt_logprobs_worker rejection_sampler req_states sampler",
     "v1.worker.gpu.mm.encoder_cache:EncoderCache": "encoder_outputs",
     "v1.worker.gpu.input_batch:InputBatch": "cu_num_logits idx_mapping "

@@ -34,6 +34,6 @@ def unseal(
 ) -> Any:
     """A call to the workers can change the model, now or later from a thread."""
     if method not in HARMLESS_CALLS:
-        core.scheduler.lender.unseal("a client has called collective_rpc")
+        core.scheduler.lender.trust.unseal("a client has called collective_rpc")
         core.scheduler.model_changed()
     return call(method, *args, **kwargs)

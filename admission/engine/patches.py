@@ -28,12 +28,14 @@ PATCHES = {
         "collective_rpc": "method, ...",  # core.py
         "preprocess_add_request": "request",  # frontend/parameters.py
     },
-    # scheduler.py overrides these.
+    # scheduler/ overrides these.
     "v1.core.sched.scheduler:Scheduler": {
         "add_request": "request",
         "_update_request_as_session": "session, update",
         "_preempt_request": "request, timestamp, drop_stale_output",
         "_free_request": "request, ...",
+        "get_request_counts": "",
+        "set_pause_state": "pause_state",
         "schedule": "...",
         "_handle_blocked_waiting_request": "request",
         "_get_local_prefix_cache_hit": "request, max_cache_hit_length",
@@ -44,7 +46,10 @@ PATCHES = {
         "update_from_output": "scheduler_output, model_runner_output",
         "reset_prefix_cache": "...",
     },
-    "v1.core.block_pool:BlockPool": {"get_new_blocks": "num_blocks"},  # kv_blocks.py
+    "v1.core.block_pool:BlockPool": {  # scheduler/kv_blocks.py
+        "get_new_blocks": "num_blocks",
+        "evict_blocks": "block_ids",
+    },
     # worker/: on the objects of one worker.
     "v1.worker.gpu_worker:Worker": {
         "load_model": "...",
@@ -58,6 +63,7 @@ PATCHES = {
     },
     "v1.worker.gpu.model_runner:GPUModelRunner": {
         "profile_run": "...",
+        "update_requests": "scheduler_output",
         "sample": "hidden_states, input_batch, grammar_output",
     },
     "v1.worker.gpu.model_states.interface:ModelState": {"compute_sample_logits": "..."},
@@ -84,6 +90,9 @@ PATCHES = {
         "generate": "prompt, sampling_params, request_id, ...",
     },
     "v1.engine.llm_engine:LLMEngine": {"__init__": "..."},
+    "renderers.base:BaseRenderer": {
+        "_process_mm_uuids": "mm_data, mm_data_items, mm_uuid_items, ..."
+    },
     "v1.engine.input_processor:InputProcessor": {
         "process_inputs": "request_id, prompt, params, ..."
     },

@@ -1,12 +1,19 @@
 """Whether anything but vLLM's own code could touch an engine's model."""
 
+import sys
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
 
+from admission.engine.settings import Settings
+
 _OWN_PACKAGES = ("vllm", "admission")
+# Any other program may have patched the model's classes, which an engine inherits by
+# fork, or by importing that program again.
+_KNOWN_PROGRAMS = ("vllm", "lm_eval", "lm-eval", "admission")
 
 # Calls to the workers that vLLM makes by itself, and that only read the model.
 HARMLESS_CALLS = (
@@ -17,7 +24,15 @@ HARMLESS_CALLS = (
 )
 
 
-def why_open(config: VllmConfig, core_is_in_process: bool) -> str | None:
+def is_known_program() -> bool:
+    """Whether this process runs one, as a command or with `python -m`."""
+    main = sys.modules["__main__"]
+    if (spec := getattr(main, "__spec__", None)) and "." in spec.name:
+        return spec.name.partition(".")[0] in _KNOWN_PROGRAMS
+    return Path(getattr(main, "__file__", "")).name in _KNOWN_PROGRAMS
+
+
+def why_open(config: VllmConfig, settings: Settings) -> str | None:
     """None if the engine starts sealed. A client's `collective_rpc` opens it later."""
     parallel, connector = config.parallel_config, config.kv_transfer_config
     plugins = [
@@ -27,7 +42,8 @@ def why_open(config: VllmConfig, core_is_in_process: bool) -> str | None:
         and (envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS)
     ]
     causes = {
-        "the engine runs in the caller's process": core_is_in_process,
+        "the engine runs in the caller's process": settings.core_is_in_process,
+        "a script of your own has started the engine": not settings.is_known_program,
         "the worker class is not vLLM's": _is_foreign(parallel.worker_cls),
         "there is a worker extension": parallel.worker_extension_cls,
         "the executor is not vLLM's": _is_foreign(

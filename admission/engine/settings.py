@@ -17,6 +17,8 @@ class Settings:
     policy_source: "PolicySource"
     # The scheduler that vLLM or the user chose; None is vLLM's default.
     base_scheduler_cls: str | type | None = None
+    # Of the process that built the config.
+    is_known_program: bool = False
     # Both are set in the engine core, before it builds the scheduler.
     profile: "WorkerProfile | None" = None
     core_is_in_process: bool = True

@@ -23,6 +23,8 @@ class Tags(msgspec.Struct, array_like=True, frozen=True):
     # More ids to score, as int32: `num_given` for every row, or for each scored row.
     given_ids: bytes = b""
     num_given: int = 0
+    # Its media are known by hashes of their content, and not by the client's names.
+    media_are_hashed: bool = False
 
 
 _NO_TAGS = Tags()

@@ -32,6 +32,11 @@ def chunk_alignment(scheduler: Any) -> int:
     return 1 if IS_0_35 else scheduler.prefill_chunk_alignment
 
 
+def ran_out_of_kv(scheduler: Any) -> bool:
+    """Whether the last step left a prompt waiting for KV blocks. 0.35 does not say."""
+    return not IS_0_35 and scheduler.prefill_kv_stopped
+
+
 def filters_in_place(vocab_size: int) -> bool:
     """Whether top-k and top-p run in Triton, and not by sorting."""
     from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton

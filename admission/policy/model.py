@@ -196,6 +196,12 @@ class Cache(Section):
         "Host memory for cached scores, per engine. 0 turns score reuse off.",
         allowed="0 or a size such as 256MiB or 0.5GB",
     )
+    fixed_model: bool = _key(
+        False,
+        "You promise that nothing changes the model, so scores are reused across "
+        "calls in any engine.",
+        allowed="true or false",
+    )
 
 
 class Policy(Section):

@@ -7,7 +7,7 @@ that wrote them and covers only full blocks. So we follow the blocks themselves.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-# The step given to KV of unknown origin. Real steps count from 1.
+# The step given to KV that we did not see written. Real steps count from 1.
 UNKNOWN_STEP = 0
 
 
@@ -17,20 +17,19 @@ class Block:
     scope: Hashable
     # The step that computed the oldest KV in or beneath this block.
     step: int
-    last_written: int
-    # False once vLLM has handed the block out again.
+    # False once vLLM has handed the block out again, or evicted it.
     is_intact: bool = True
 
 
-# For each KV cache group, a request's blocks in order. None stands for a block that
-# lies outside a sliding window.
+# For each KV cache group of attention layers, a request's blocks in order. None
+# stands for a block that lies outside a sliding window.
 BlockTable = list[list[Block | None]]
 
 
 class BlockLedger:
-    """`skipped_tokens` says, for each KV cache group, how many leading tokens the
-    attention at a position no longer reads. It is empty if only vLLM can tell where
-    a request may resume, as with a Mamba state.
+    """`skipped_tokens` says, for each group of attention layers, how many leading
+    tokens a position no longer reads. It is empty if only vLLM can tell where a
+    request may resume. `num_states` counts the groups that keep a recurrent state.
     """
 
     def __init__(
@@ -38,12 +37,14 @@ class BlockLedger:
         block_size: int,
         skipped_tokens: Sequence[Callable[[int], int]],
         can_copy: bool,
+        num_states: int = 0,
     ) -> None:
         self.block_size = block_size
         self.lends_blocks = bool(skipped_tokens)
+        self.num_states = num_states
         self._skipped_tokens = skipped_tokens
         # Whether vLLM can copy a block, so that a request may resume inside it.
-        self._can_copy = can_copy and self.lends_blocks
+        self.can_copy = can_copy and self.lends_blocks
         self._blocks: dict[int, Block] = {}
 
     def __bool__(self) -> bool:
@@ -52,15 +53,15 @@ class BlockLedger:
     def __contains__(self, block_id: int) -> bool:
         return block_id in self._blocks
 
-    def note_allocated(self, block_ids: Iterable[int]) -> None:
+    def forget(self, block_ids: Iterable[int]) -> None:
         for block_id in block_ids:
             if block := self._blocks.pop(block_id, None):
                 block.is_intact = False
 
-    def follow(self, block_id: int, scope: Hashable, step: int, now: int) -> Block:
-        """The entry for a block that a scoring request holds in step `now`."""
+    def follow(self, block_id: int, scope: Hashable, step: int) -> Block:
+        """The entry for a block that a scoring request holds."""
         if (block := self._blocks.get(block_id)) is None:
-            block = self._blocks[block_id] = Block(block_id, scope, step, now)
+            block = self._blocks[block_id] = Block(block_id, scope, step)
         return block
 
     def oldest_step(self, block_ids: Iterable[int], scope: Hashable) -> int:
@@ -71,23 +72,21 @@ class BlockLedger:
             default=UNKNOWN_STEP,
         )
 
-    def round_down(self, position: int) -> int:
-        """The last position up to this one at which the model can resume."""
-        return position if self._can_copy else position - position % self.block_size
+    def blocks_to_resume(self, position: int, num_tokens: int) -> int:
+        """How many blocks of its own a prompt needs if it resumes at this position."""
+        blocks = -(-num_tokens // self.block_size) - position // self.block_size
+        return blocks * max(len(self._skipped_tokens), 1) + self.num_states
 
-    def resumable_end(self, table: BlockTable, limit: int, now: int) -> int:
-        """The last position up to `limit` for which the table has KV in step `now`."""
-        position = self.round_down(limit)
-        while position and self.lends_blocks:
-            if (index := self._first_unusable(table, position, now)) is None:
-                break
+    def intact_end(self, table: BlockTable, position: int) -> int:
+        """The last position up to this one for which the table still has its KV."""
+        while position and (index := self._first_lost(table, position)) is not None:
             position = index * self.block_size
         return position
 
-    def block_ids(self, table: BlockTable, position: int) -> list[list[int | None]]:
-        """For each group, the blocks with which a request resumes at `position`."""
+    def up_to(self, table: BlockTable, position: int) -> BlockTable:
+        """The blocks with which a request resumes at `position`."""
         return [
-            [*[None] * span.start, *(b.block_id if b else None for b in blocks[span])]
+            [None] * span.start + blocks[span]
             for blocks, span in zip(table, self._spans(position), strict=True)
         ]
 
@@ -98,13 +97,9 @@ class BlockLedger:
             for skipped in self._skipped_tokens
         ]
 
-    def _first_unusable(self, table: BlockTable, position: int, now: int) -> int | None:
-        for blocks, span in zip(table, self._spans(position), strict=True):
+    def _first_lost(self, table: BlockTable, position: int) -> int | None:
+        for blocks, span in zip(table, self._spans(position), strict=False):
             for index, block in enumerate(blocks[span], span.start):
                 if block is None or not block.is_intact:
                     return index
-            # A partly used block is copied, which happens before the forward pass.
-            last = blocks[span.stop - 1]
-            if position % self.block_size and last and last.last_written == now:
-                return span.stop - 1
         return None

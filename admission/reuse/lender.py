@@ -1,61 +1,54 @@
-"""Which request may borrow which rows, and when it should wait for them."""
+"""What each request borrows: planned once, and awaited without being examined."""
 
-import logging
-from collections import OrderedDict
+import heapq
+import itertools
+import math
+from collections import Counter
 
 from admission.reuse.blocks import BlockLedger
-from admission.reuse.run import Run
+from admission.reuse.forks import Arrivals, worthwhile_forks
+from admission.reuse.planner import Planner, Start
+from admission.reuse.run import Fork, Run
 from admission.reuse.sheet import Loan, Piece, ScoreSheet
-from admission.reuse.tree import Node, ScoreTree
-
-logger = logging.getLogger("vllm.admission")
+from admission.reuse.tree import ScoreTree
+from admission.reuse.trust import Trust
 
 # With `cache.size: 0` the tree has this much, to find the KV below start rows.
 KV_ONLY_BYTES = 16 << 20
-# A call that has been forgotten counts as arriving anew, which only costs reuse.
-REMEMBERED_CALLS = 4096
-# A saving that is worth a wait, whatever else the request has to compute.
-USEFUL_TOKENS = 4
-# A step that copies KV blocks takes the host about this much longer.
-COPY_SHARE = 0.1
-# Earlier than any step, known or not.
-ANY_STEP = -1
-
-Path = list[tuple[Node, int]]
 
 
 class Lender:
-    """A request may borrow a row, and the KV beneath it, in two cases only.
+    """A request plans when its turn first comes, since only then is it known which
+    others go before it. From then on its own run is in the tree, for others to plan on.
 
-    Either the row was scheduled after the request's call reached the engine, so
-    that stock vLLM could have computed it then. Or the engine is sealed: only
-    vLLM's code has ever touched the model, so the row's age does not matter.
+    It plans again only if what it counted on is gone.
     """
 
-    def __init__(self, ledger: BlockLedger, cache_bytes: int, step_tokens: int) -> None:
-        self.ledger = ledger
+    def __init__(
+        self,
+        ledger: BlockLedger,
+        trust: Trust,
+        cache_bytes: int,
+        step_tokens: int,
+        only_foresees: bool = False,
+    ) -> None:
+        self.ledger, self.trust = ledger, trust
         self.tree = ScoreTree(cache_bytes or KV_ONLY_BYTES)
-        self.is_sealed = True
         # How many tokens the model computes in the time that any step takes.
         self.step_tokens = step_tokens
+        # The KV blocks that the next step will need for what has been woken or forked.
+        self.awaited_blocks = 0
         self._cache_bytes = cache_bytes
-        self._arrival_steps: OrderedDict[str, int] = OrderedDict()
-        self._changed_at = ANY_STEP
-        self._last_wait_step = ANY_STEP
-
-    def unseal(self, cause: str) -> None:
-        if self.is_sealed:
-            self.is_sealed = False
-            logger.info(
-                "vllm-admission: the model could change unannounced, because %s; so "
-                "scores are reused only within a call and among calls in flight",
-                cause,
-            )
+        # In observe mode no request waits, and each computes all its tokens.
+        self._only_foresees = only_foresees
+        self._arrivals = Arrivals()
+        self._woken: list[ScoreSheet] = []
+        self._order = itertools.count(1)
 
     def forget(self, now: int) -> None:
         """The model is known to have changed since step `now`."""
         self.tree.clear()
-        self._changed_at = now
+        self.trust.changed_at = now
 
     def resize(self, cache_bytes: int) -> None:
         if self._cache_bytes and not cache_bytes:
@@ -63,127 +56,240 @@ class Lender:
         self._cache_bytes = cache_bytes
         self.tree.resize(cache_bytes or KV_ONLY_BYTES)
 
-    def arrival_step(self, call: str | None, now: int) -> int:
-        """The prompts of one call arrive with the first."""
-        if call is None:
-            return now
-        step = self._arrival_steps[call] = self._arrival_steps.pop(call, now)
-        if len(self._arrival_steps) > REMEMBERED_CALLS:
-            self._arrival_steps.popitem(last=False)
-        return step
-
     def too_old(self, sheet: ScoreSheet) -> int:
-        """The last step whose work this request may not borrow."""
-        if self.is_sealed and sheet.trusts_seal:
-            return ANY_STEP
-        return max(sheet.arrival_step, self._changed_at)
+        return self.trust.too_old(sheet.call, sheet.trusts_seal)
 
-    def offer(self, sheet: ScoreSheet, now: int, num_waiting: int) -> Loan:
-        """What a request can borrow in step `now`, of `num_waiting` in the queue."""
-        # As in stock, a prompt that the change preempted is scored from its start.
-        if sheet.pieces and sheet.pieces[-1].run.admitted <= self._changed_at:
-            sheet.start_over()
-        sheet.drop_failed_rows()
-        sheet.loan = sheet.run = None
-        loan = Loan(sheet.next_row)
-        if not (sheet.may_borrow and (path := self.tree.path(sheet.prompt))):
-            return loan
+    # A request's way, in order.
 
-        # Others in the queue probably save about as much as this request does.
-        step_cost = self.step_tokens / max(num_waiting, 1)
-        loan.pieces = self._rows(sheet, path, after_waiting=False)
-        loan.end_row = loan.pieces[-1].end if loan.pieces else loan.end_row
-        position, run = self._kv(sheet, path, loan.end_row, now, after_waiting=False)
-        if 0 < (tail := position % self.ledger.block_size) < COPY_SHARE * step_cost:
-            position, run = self._kv(
-                sheet, path, position - tail, now, after_waiting=False
-            )
-        if run and self.ledger.lends_blocks:
-            loan.position, loan.kv_step = position, run.step
-            loan.block_ids = self.ledger.block_ids(run.blocks, position)
+    def note_arrival(self, sheet: ScoreSheet) -> None:
+        if self.ledger.num_states and sheet.may_borrow:
+            prompt = sheet.prompt
+            gets_rows = self._cache_bytes and prompt.answers(prompt)
+            last = sheet.num_prompt_tokens - 1 if gets_rows else prompt.first_row
+            sheet.arrival = self._arrivals.add(prompt, last)
 
-        loan.later_position = position
-        if path[-1][1] > position:
-            pieces = self._rows(sheet, path, after_waiting=True)
-            end_row = pieces[-1].end if pieces else sheet.next_row
-            later, leader = self._kv(sheet, path, end_row, now, after_waiting=True)
-            saved, left = later - position, sheet.num_prompt_tokens - later
-            # Others may in turn wait for what it has left, so a trifle is not enough.
-            if leader and saved >= min(left, USEFUL_TOKENS):
-                # A step that is added for one request is free for the rest.
-                pays = saved >= step_cost or self._last_wait_step == now
-                if _is_worth_waiting_for(leader, sheet, now, pays):
-                    loan.later_position, loan.is_worth_waiting = later, True
-                    loan.waits_to_copy = later <= leader.scheduled
-                    self._last_wait_step = now
-        return loan
+    def consider(self, sheet: ScoreSheet, now: int, num_requests: int) -> bool:
+        """Its turn has come. If True, its loan is settled; if not, it will be woken."""
+        if sheet.loan is None or not self._holds(sheet, sheet.loan, now):
+            self._plan(sheet, now, num_requests)
+        loan = sheet.loan
+        assert loan is not None
+        must_wait = not self._only_foresees and self._wait(sheet, loan, now)
+        if not must_wait:
+            self._wake(sheet)  # its followers, if its turn came unawaited
+            loan.run.expected_until = now
+        return not must_wait
 
-    def admit(self, sheet: ScoreSheet, now: int) -> Run:
-        """vLLM has admitted the request. Take its loan, and offer its run to others."""
+    def put_off(self, sheet: ScoreSheet) -> None:
+        """Park a request whose loan is settled, until the next step."""
+        assert sheet.loan is not None
+        sheet.loan.run.park()
+        self._wake(sheet)
+
+    def take_woken(self) -> list[ScoreSheet]:
+        woken, self._woken, self.awaited_blocks = self._woken, [], 0
+        return woken
+
+    def admit(self, sheet: ScoreSheet, now: int) -> None:
+        """vLLM has admitted the request, which now takes its loan."""
         loan, sheet.loan = sheet.loan, None
-        assert loan is not None, "every admission follows an offer"
+        assert loan is not None, "every admission follows `consider`"
+        self._leave_arrivals(sheet)
         sheet.pieces += loan.pieces
         sheet.has_borrowed |= bool(loan.pieces or loan.position)
-        step = loan.kv_step if loan.position else now
-        run = sheet.run = Run(sheet.prompt, loan.end_row, step, admitted=now)
-        kv_bytes, score_bytes = run.kv_bytes(), run.score_bytes()
-        # One run must not push everything else out.
-        fits = kv_bytes + score_bytes <= self._cache_bytes // 2
-        run.lends_scores = fits and sheet.prompt.scope is not None
-        run.size_bytes = kv_bytes + score_bytes * run.lends_scores
-        if run.is_lent:
-            self.tree.add(run, loan.position)
-        return run
+        run = sheet.run = loan.run
+        run.admitted, run.expected_until = now, math.inf
+        if not self._only_foresees:
+            run.step = loan.kv_step if loan.position else now
 
-    def _rows(self, sheet: ScoreSheet, path: Path, after_waiting: bool) -> list[Piece]:
-        """The request's next rows, for as far as others have them without a gap."""
-        pieces: list[Piece] = []
-        row, too_old = sheet.next_row, self.too_old(sheet)
-        for node, path_end in path:
-            if path_end <= row:
-                continue
-            run = node.scores
-            if run is None or run.step <= too_old or run.first_row > row:
-                break
-            end = min(path_end, run.scores_end(after_waiting))
-            if end <= row or not run.prompt.answers(sheet.prompt):
-                break
-            start = pieces.pop().start if pieces and pieces[-1].run is run else row
-            pieces.append(Piece(run, start, end))
-            row = end
-            if end < path_end:
-                break
-        return pieces
+    def advance(self, run: Run, end: int, now: int) -> None:
+        """The run's tokens up to `end` are scheduled."""
+        run.written, run.scheduled = run.written_before(now), end
+        run.last_scheduled = now
+        if self._only_foresees:
+            passed = [p for p in run.forks if run.written < p <= end]
+            run.forks |= dict.fromkeys(passed, Fork([], now + 1))
+        elif end in run.forks:
+            self.awaited_blocks += self.ledger.num_states
+        self._wake_waiters(run, (end, False))
 
-    def _kv(
-        self, sheet: ScoreSheet, path: Path, limit: int, now: int, after_waiting: bool
-    ) -> tuple[int, Run | None]:
-        """The furthest position up to `limit` to resume at, and who has its KV."""
+    def note_fork(self, run: Run, position: int, fork: Fork | None) -> None:
+        """Its state there is being saved, or with None it could not be."""
+        if fork:
+            run.forks[position] = fork
+        else:
+            del run.forks[position]
+        self._wake_waiters(run, (position, True))
+
+    def stop(self, sheet: ScoreSheet) -> None:
+        """The request goes no further with its run or its plan."""
+        if run := sheet.loan.run if sheet.loan else sheet.run:
+            self._wake(sheet)  # to plan again
+            run.expected_until = -math.inf
+            self._wake_waiters(run, (math.inf, True))
+        sheet.loan = None
+
+    def close(self, sheet: ScoreSheet) -> None:
+        """The request has its scores, or has ended without them."""
+        self.stop(sheet)
+        self._leave_arrivals(sheet)
+        sheet.close()
+
+    # Planning.
+
+    def _plan(self, sheet: ScoreSheet, now: int, num_requests: int) -> None:
+        self.stop(sheet)
+        # As in stock, a prompt that the change preempted is scored from its start.
+        if sheet.pieces and sheet.pieces[-1].run.admitted <= self.trust.changed_at:
+            sheet.start_over()
+        sheet.drop_failed_rows()
+        sheet.run, prompt = None, sheet.prompt
+        sheet.turn = sheet.turn or next(self._order)
+        # Others that are here probably save about as much, and share a step's cost.
+        step_cost = self.step_tokens / max(num_requests, sheet.call.num_prompts)
+        planner = Planner(self.ledger, sheet, self.too_old(sheet), now, step_cost)
+        path = [] if prompt.scope is None else self.tree.path(prompt)
+        pieces = planner.rows(path) if sheet.may_borrow else []
         # vLLM computes the last token of every prompt, for its first new token.
+        limit = pieces[-1].end if pieces else sheet.next_row
         limit = min(limit, sheet.num_prompt_tokens - 1)
-        position, best, too_old = 0, None, self.too_old(sheet)
-        for node, path_end in reversed(path):
-            if (end := min(path_end, limit)) <= position:
-                break
-            if (run := node.kv).step <= too_old:
-                continue
-            end = min(end, run.kv_end(after_waiting))
-            if end > run.scheduled:
-                end = self.ledger.round_down(end)
-            else:
-                end = self.ledger.resumable_end(run.blocks, end, now + after_waiting)
-            if end > position:
-                position, best = end, run
-        return position, best
+        start = planner.start(path, limit) if sheet.takes_kv else Start()
+        pieces = _without_waiting(pieces, start.position)
+
+        first_row = pieces[-1].end if pieces else sheet.next_row
+        run = Run(prompt, first_row, start.parent.step if start.parent else now)
+        run.turn, run.wait_steps = sheet.turn, start.wait_steps
+        if sheet.arrival and sheet.may_wait:
+            partings = self._arrivals.partings(prompt, sheet.arrival, start.position)
+            # Where it parts from an earlier prompt, later ones may part too.
+            partings[min(limit, path[-1][1]) if path else 0] += 1
+            run.forks = dict.fromkeys(self._forks(sheet, partings, start, step_cost))
+        if self._only_foresees:
+            sheet.loan, sheet.would_skip = Loan(run), start.position
+        else:
+            sheet.loan = Loan(run, pieces, pieces, start.parent, start.position)
+
+        # One run must not push everything else out.
+        kv_bytes, score_bytes = run.kv_bytes(), run.score_bytes()
+        if prompt.scope is not None and kv_bytes <= self.tree.capacity_bytes // 2:
+            run.lends_scores = kv_bytes + score_bytes <= self._cache_bytes // 2
+            run.size_bytes = kv_bytes + score_bytes * run.lends_scores
+            # Below a start row, KV is of use to siblings even without scores.
+            run.is_lent = run.lends_scores or prompt.first_row > 0
+        if run.is_lent:
+            # A hybrid's earlier forks stay with the runs that have them.
+            computes_all = self._only_foresees and not self.ledger.num_states
+            self.tree.add(run, path, 0 if computes_all else start.position)
+        else:
+            run.forks = {}
+
+    def _forks(
+        self, sheet: ScoreSheet, partings: Counter[int], start: Start, step_cost: float
+    ) -> list[int]:
+        inside: Counter[int] = Counter()
+        for position, count in partings.items():
+            position = min(position, sheet.num_prompt_tokens - 1)
+            # vLLM copies a state for its borrower only if it lies inside a block.
+            position -= position % self.ledger.block_size == 0
+            if position > start.position:
+                inside[position] += count
+        return worthwhile_forks(inside, start.position, 2 * step_cost, self.step_tokens)
+
+    def _holds(self, sheet: ScoreSheet, loan: Loan, now: int) -> bool:
+        """Whether all that the plan counted on is still there, or still on its way."""
+        too_old, position = self.too_old(sheet), loan.planned_position
+        if loan.run.step <= self.trust.changed_at:
+            return False
+        if parent := loan.parent:
+            is_copied = position % self.ledger.block_size
+            if not sheet.takes_kv or (is_copied and not sheet.may_copy):
+                return False
+            if self.ledger.num_states:
+                if position not in parent.forks:
+                    return False
+                fork = parent.forks[position]
+                if not (fork.is_intact if fork else _is_coming(parent, sheet, now)):
+                    return False
+            if position <= parent.scheduled:
+                if self.ledger.intact_end(parent.blocks, position) < position:
+                    return False
+            elif not _is_coming(parent, sheet, now):
+                return False
+            if parent.step <= too_old:
+                return False
+        return all(
+            run.step > too_old
+            and not (run.has_failed and run.filled < end)
+            and (end <= run.scheduled or _is_coming(run, sheet, now))
+            for run, _, end in loan.unscheduled_pieces
+        )
+
+    # Waiting.
+
+    def _wait(self, sheet: ScoreSheet, loan: Loan, now: int) -> bool:
+        """Have the request woken when the next thing that it lacks is there."""
+        parent, position = loan.parent, loan.planned_position
+        is_copied = bool(position % self.ledger.block_size)
+        if parent:
+            needs_state = bool(self.ledger.num_states)
+            fork = parent.forks[position] if needs_state else None
+            if position > parent.scheduled or (needs_state and fork is None):
+                self._wait_for(sheet, parent, (position, needs_state), is_copied)
+                return True
+            # Copies are made before a step's forward pass, and all at once.
+            is_new = (
+                fork.saved_in == now if fork else position > parent.written_before(now)
+            )
+            if is_copied and is_new:
+                self.put_off(sheet)
+                return True
+        loan.unscheduled_pieces = [
+            piece
+            for piece in loan.unscheduled_pieces
+            if piece.end > piece.run.scheduled
+        ]
+        for run, _, end in loan.unscheduled_pieces[-1:]:
+            self._wait_for(sheet, run, (end, False), is_copied=False)
+        return bool(loan.unscheduled_pieces)
+
+    def _wait_for(
+        self, sheet: ScoreSheet, run: Run, goal: tuple[int, bool], is_copied: bool
+    ) -> None:
+        assert sheet.loan is not None
+        sheet.loan.run.park()
+        if is_copied or not run.is_parked:
+            heapq.heappush(run.waiters, (goal, next(self._order), sheet))
+        else:  # it can run in the same step as that one
+            run.followers.append(sheet)
+
+    def _wake_waiters(self, run: Run, reached: tuple[float, bool]) -> None:
+        while run.waiters and run.waiters[0][0] <= reached:
+            self._wake(heapq.heappop(run.waiters)[-1])
+
+    def _wake(self, first: ScoreSheet) -> None:
+        sheets = [first]
+        for sheet in sheets:
+            if (loan := sheet.loan) and loan.run.is_parked:
+                loan.run.is_parked = False
+                self._woken.append(sheet)
+                self.awaited_blocks += self.ledger.blocks_to_resume(
+                    loan.planned_position, sheet.num_prompt_tokens
+                )
+                sheets += loan.run.take_followers()
+
+    def _leave_arrivals(self, sheet: ScoreSheet) -> None:
+        if sheet.arrival:
+            self._arrivals.remove(sheet.arrival)
+            sheet.arrival = b""
 
 
-def _is_worth_waiting_for(
-    leader: Run, sheet: ScoreSheet, now: int, is_extra_step_worth_it: bool
-) -> bool:
-    if not leader.is_running:
-        return False
-    if leader.scheduled < leader.prompt.end_row:
-        # There will be another step anyway, unless the leader is held back.
-        return leader.prompt.priority <= sheet.prompt.priority
-    # It writes its last block in this step, so that can be copied in the next.
-    return leader.last_scheduled == now and is_extra_step_worth_it
+def _is_coming(run: Run, sheet: ScoreSheet, now: int) -> bool:
+    return sheet.may_wait and now <= run.expected_until
+
+
+def _without_waiting(pieces: list[Piece], position: int) -> list[Piece]:
+    """Past the place where a request resumes, no row is worth a wait."""
+    for index, (run, start, end) in enumerate(pieces):
+        if (there := max(run.scheduled, position)) < end:
+            return [*pieces[:index], *[Piece(run, start, there)] * (there > start)]
+    return pieces

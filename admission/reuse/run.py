@@ -1,19 +1,22 @@
 """What a scoring request asks for, and the work that it does towards it."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from admission.cost.scoring import result_bytes
 from admission.cost.step import Output
-from admission.reuse.blocks import BlockTable
+from admission.reuse.blocks import Block, BlockTable
 
 # One array for each of `Output.columns`, by name, with a row for each prompt row.
 Columns = dict[str, np.ndarray]
 
 # A run's Python objects and array headers.
-_RUN_BYTES = 1700
+_RUN_BYTES = 2000
+_FORK_BYTES = 600
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +39,10 @@ class Prompt:
     @property
     def end_row(self) -> int:
         return len(self.tokens) - 1
+
+    @property
+    def has_ids_for_each_row(self) -> bool:
+        return self.given_ids is not None and len(self.given_ids) > 1
 
     def given_rows(self, start: int, end: int) -> np.ndarray:
         assert self.given_ids is not None
@@ -60,9 +67,20 @@ class Prompt:
         )
 
 
+class Fork(NamedTuple):
+    """A hybrid model's recurrent state at one position, with a block for each group."""
+
+    states: list[Block]
+    saved_in: int  # a step
+
+    @property
+    def is_intact(self) -> bool:
+        return all(block.is_intact for block in self.states)
+
+
 @dataclass(slots=True, eq=False)
 class Run:
-    """One request's prefill, from its admission until it ends or is preempted.
+    """One request's prefill, from its plan until it ends or is preempted.
 
     Steps return in order. So a later request can borrow a row as soon as it is
     scheduled: the row will be here before that request's own last step returns.
@@ -73,37 +91,56 @@ class Run:
     first_row: int
     # The step that computed the oldest KV beneath these rows.
     step: int
-    # The step in which it began.
-    admitted: int
+    # Its request's place among all, in the order of their first plans.
+    turn: int = 0
+    # The step in which it began; 0 until then.
+    admitted: int = 0
     # The KV of positions below this has been scheduled, the latest in this step.
     scheduled: int = 0
     last_scheduled: int = 0
+    # What `scheduled` was before that step.
+    written: int = 0
     # Scores from `first_row` up to this have returned.
     filled: int = 0
     columns: Columns = field(default_factory=dict)
     blocks: BlockTable = field(default_factory=list)
-    is_running: bool = True
+    # By position, in order. A fork is None until its state has been saved.
+    forks: dict[int, Fork | None] = field(default_factory=dict)
     # A step had no memory for its scores, so `filled` is final. The KV is sound.
     has_failed: bool = False
+
+    # Until this step, others may count on it to go on.
+    expected_until: float = -math.inf
+    # It waits for another run, and was planned to begin this many steps later.
+    is_parked: bool = False
+    wait_steps: int = 0
+    # The sheets that wait for it: in a heap by what for, or only for it to be woken.
+    waiters: list[tuple[tuple[int, bool], int, Any]] = field(default_factory=list)
+    followers: list[Any] = field(default_factory=list)
+
+    is_lent: bool = False
     lends_scores: bool = False
-    # What the tree is charged for keeping it.
+    # What the tree is charged for keeping it, and how many nodes point at it.
     size_bytes: int = 0
+    num_nodes: int = 0
 
     def __post_init__(self) -> None:
         self.filled = self.first_row
 
     @property
-    def is_lent(self) -> bool:
-        """Below a start row, KV is of use to siblings even without scores."""
-        prompt = self.prompt
-        return prompt.scope is not None and (self.lends_scores or prompt.first_row > 0)
+    def is_admitted(self) -> bool:
+        return self.admitted > 0
 
-    def kv_end(self, after_waiting: bool) -> int:
-        is_coming = after_waiting and self.is_running
-        return self.prompt.end_row if is_coming else self.scheduled
+    def written_before(self, step: int) -> int:
+        """The KV below this position can be copied in that step."""
+        return self.scheduled if self.last_scheduled < step else self.written
 
-    def scores_end(self, after_waiting: bool) -> int:
-        return self.filled if self.has_failed else self.kv_end(after_waiting)
+    def park(self) -> None:
+        self.is_parked, self.expected_until = True, math.inf
+
+    def take_followers(self) -> list[Any]:
+        followers, self.followers = self.followers, []
+        return followers
 
     def fill(self, columns: Columns) -> None:
         """Store the next rows."""
@@ -122,9 +159,11 @@ class Run:
         """The memory that it takes to lend this run's KV."""
         prompt = self.prompt
         keys = None if prompt.keys is prompt.tokens else prompt.keys
-        arrays = [a for a in (prompt.tokens, keys, prompt.given_ids) if a is not None]
+        given_ids = None if prompt.has_ids_for_each_row else prompt.given_ids
+        arrays = [a for a in (prompt.tokens, keys, given_ids) if a is not None]
         blocks = len(prompt.tokens)  # a pointer for each block, of 8 tokens or more
-        return _RUN_BYTES + blocks + sum(array.nbytes for array in arrays)
+        forks = _FORK_BYTES * len(self.forks)
+        return _RUN_BYTES + blocks + forks + sum(array.nbytes for array in arrays)
 
     def score_bytes(self) -> int:
         output, rows = self.prompt.output, self.prompt.end_row - self.first_row

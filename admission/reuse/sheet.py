@@ -7,6 +7,7 @@ import numpy as np
 
 from admission.reuse.blocks import UNKNOWN_STEP
 from admission.reuse.run import Columns, Prompt, Run
+from admission.reuse.trust import Call
 
 
 class Piece(NamedTuple):
@@ -19,47 +20,69 @@ class Piece(NamedTuple):
 
 @dataclass(slots=True)
 class Loan:
-    """What a waiting request will borrow, if vLLM admits it in this step."""
+    """What a waiting request will borrow once vLLM admits it."""
 
-    # The first row that it would still have to score itself.
-    end_row: int
+    # Its own, which computes the rest.
+    run: Run
     pieces: list[Piece] = field(default_factory=list)
-    # Its forward pass would start here, on KV that was computed in `kv_step`.
+    unscheduled_pieces: list[Piece] = field(default_factory=list)
+    parent: Run | None = None
+    planned_position: int = 0
+    # Where its forward pass starts in the end, on KV that was computed in `kv_step`.
     position: int = 0
     kv_step: int = UNKNOWN_STEP
-    block_ids: list[list[int | None]] = field(default_factory=list)
-    # Where it would start if it first let running requests get ahead.
-    later_position: int = 0
-    is_worth_waiting: bool = False
-    # Only for one step, until a block that is being written can be copied.
-    waits_to_copy: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class ScoreSheet:
     """Pieces outlast a preemption, so that no row is scored twice."""
 
+    req_id: str
     prompt: Prompt
     num_prompt_tokens: int
-    # The last step scheduled before the request's call reached the engine.
-    arrival_step: int = 0
-    # With an adapter or `extra_args`, the model can change in a sealed engine too.
+    call: Call
+    # With an adapter, say, the model can change in a sealed engine too.
     trusts_seal: bool = True
     may_borrow: bool = True
+    # A request gives these up rather than be kept from running.
+    may_wait: bool = True
+    may_copy: bool = True
+    may_take_kv: bool = True
     has_borrowed: bool = False
+    turn: int = 0  # see `Run.turn`; 0 before its first plan
     pieces: list[Piece] = field(default_factory=list)
-    # The first is set while it is being considered, the second while it runs.
+    # The first is set from its plan until it is admitted, the second while it runs.
     loan: Loan | None = None
     run: Run | None = None
+    # Its entry among the `Arrivals`, if it has one.
+    arrival: bytes = b""
     # In observe mode, how many tokens reuse would have let it skip.
     would_skip: int = 0
 
     @property
+    def takes_kv(self) -> bool:
+        return self.may_borrow and self.may_take_kv
+
+    @property
     def next_row(self) -> int:
         """The first row that is neither scheduled nor borrowed."""
-        if self.loan:
-            return self.loan.end_row
-        return self.pieces[-1].end if self.pieces else self.prompt.first_row
+        pieces = (self.loan and self.loan.pieces) or self.pieces
+        return pieces[-1].end if pieces else self.prompt.first_row
+
+    @property
+    def borrowed_rows(self) -> int:
+        """With those that it is about to borrow."""
+        if self.run:
+            return (
+                self.run.first_row - self.prompt.first_row if self.has_borrowed else 0
+            )
+        return self.next_row - self.prompt.first_row
+
+    def tokens_to_fork(self, position: int, num_tokens: int) -> int:
+        """How many of these tokens come before its next fork; 0 if they reach none."""
+        run = self.loan.run if self.loan else self.run
+        tokens = (fork - position for fork in (run.forks if run else ()))
+        return next((n for n in tokens if 0 < n <= num_tokens), 0)
 
     def add_own_rows(self, run: Run, rows: int) -> None:
         start, end = self.next_row, self.next_row + rows
@@ -68,10 +91,10 @@ class ScoreSheet:
         if end > start:
             self.pieces.append(Piece(run, start, end))
 
-    def drop_failed_rows(self) -> bool:
+    def drop_failed_rows(self, all_are_due: bool = False) -> bool:
         """Give up the rows from the first that will never come. True if any."""
         for index, (run, start, end) in enumerate(self.pieces):
-            if run.has_failed and run.filled < end:
+            if run.filled < end and (run.has_failed or all_are_due):
                 kept = [Piece(run, start, run.filled)] if run.filled > start else []
                 self.pieces[index:] = kept
                 return True
@@ -81,25 +104,26 @@ class ScoreSheet:
         self.pieces, self.has_borrowed = [], False
 
     def close(self) -> None:
-        """The request has its scores, or has ended without them."""
-        if self.run:
-            self.run.is_running = False
+        """The tree may keep its runs, but not what it has not been charged for."""
+        if self.prompt.has_ids_for_each_row:
+            self.prompt.given_ids = None
         for run, _, _ in self.pieces:
-            if not run.lends_scores:  # the tree may keep it for its KV alone
+            if not run.lends_scores:
                 run.has_failed, run.columns = True, {}
 
     def joined(self) -> Columns:
         """All the rows, in arrays that share no memory with the tree."""
         if len(self.pieces) == 1 and not (run := self.pieces[0].run).lends_scores:
             return run.columns
-        return {
-            name: np.concatenate([self._cut(piece, name) for piece in self.pieces])
-            for name in self.prompt.output.columns
-        }
-
-    def _cut(self, piece: Piece, name: str) -> np.ndarray:
-        run, start, end = piece
-        values = run.columns[name][start - run.first_row : end - run.first_row]
-        if name in ("token_ids", "logprobs"):  # the lender's k may be wider
-            return values[:, : 1 + self.prompt.output.top_k]
-        return values
+        width, joined = 1 + self.prompt.output.top_k, {}
+        cuts = [
+            (run.columns, start - run.first_row, end - run.first_row)
+            for run, start, end in self.pieces
+        ]
+        for name in self.prompt.output.columns:
+            if name in ("token_ids", "logprobs"):  # the lender's k may be wider
+                parts = [columns[name][a:b, :width] for columns, a, b in cuts]
+            else:
+                parts = [columns[name][a:b] for columns, a, b in cuts]
+            joined[name] = np.concatenate(parts)
+        return joined

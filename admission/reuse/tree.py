@@ -1,7 +1,7 @@
 """A prefix tree over token ids, which says which run has each row."""
 
 import itertools
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
@@ -16,11 +16,16 @@ class Node:
     """Rows [start, end), which are the same for every prompt that passes through."""
 
     node_id: int
+    key: Hashable
     start: int
     end: int
-    # The latest runs to compute these rows' KV, and their scores.
+    # The latest runs that have, or plan to compute, these rows' KV and their scores.
     kv: Run
     scores: Run | None = None
+
+
+# The nodes that a prompt enters, each with the row where it leaves.
+Path = list[tuple[Node, int]]
 
 
 class ScoreTree:
@@ -32,92 +37,110 @@ class ScoreTree:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.used_bytes = 0
-        # Keyed by a node's parent and first token. A parent is always more recent
+        # Keyed by a node's parent and first target. A parent is always more recent
         # than its children, so the oldest node is a leaf.
         self._nodes: OrderedDict[Hashable, Node] = OrderedDict()
-        self._references: Counter[Run] = Counter()
         self._node_ids = itertools.count()
 
-    def path(self, prompt: Prompt) -> list[tuple[Node, int]]:
-        """The nodes that the prompt enters, each with the row where it leaves."""
-        path: list[tuple[Node, int]] = []
-        node, row = None, 0
-        while row < prompt.end_row and (node is None or row == node.end):
-            if (node := self._nodes.get(_key(node, prompt, row))) is None:
-                break
-            row = _parting_row(node, prompt)
+    def path(self, prompt: Prompt) -> Path:
+        path: Path = []
+        find, key_at, end_row = self._nodes.get, prompt.keys.item, prompt.end_row
+        node = find(_root_key(prompt))
+        while node:
+            # The first target is in the key, so one row needs no comparing.
+            row = node.end if node.end - node.start == 1 else _parting_row(node, prompt)
             path.append((node, row))
+            if row < node.end or row == end_row:
+                break
+            node = find((node.node_id, key_at(row + 1)))
         return path
 
-    def add(self, run: Run, kv_start: int) -> None:
+    def add(self, run: Run, path: Path, kv_start: int) -> None:
         """Point at the run for its KV from `kv_start` on, and any scores it lends."""
-        prompt, keys = run.prompt, []
-        parent, row = None, 0
-        while row < prompt.end_row:
-            keys.append(key := _key(parent, prompt, row))
-            if (node := self._nodes.get(key)) is None:
-                node = Node(next(self._node_ids), row, prompt.end_row, run)
-                self._put(key, node)
+        prompt, nodes = run.prompt, []
+        first_own = min(kv_start, run.first_row)
+        for node, end in path:
+            if end <= first_own and end == node.end:
+                nodes.append(node)
+                continue
             # A node is the run's whole or not at all.
-            end = _parting_row(node, prompt)
-            if node.kv is not run:
-                end = min(e for e in (end, kv_start, run.first_row) if e > row)
-            if end < node.end:
-                node = self._split(key, node, end)
-            self._hold(node, -1)
-            if end > kv_start:
-                node.kv = run
-            if end > run.first_row and run.lends_scores:
-                node.scores = run
-            self._hold(node, 1)
-            parent, row = node, end
-        for key in reversed(keys):
-            self._nodes.move_to_end(key)
+            for row in sorted({kv_start, run.first_row, end}):
+                if node.start < row <= end:
+                    nodes.append(node if row == node.end else self._split(node, row))
+                    self._give(nodes[-1], run, kv_start)
+                    if nodes[-1] is node:
+                        break
+        row = nodes[-1].end if nodes else 0
+        for end in sorted({run.first_row, prompt.end_row}):
+            if end > row:
+                key = _key(nodes[-1], prompt) if nodes else _root_key(prompt)
+                nodes.append(self._put(Node(next(self._node_ids), key, row, end, run)))
+                self._give(nodes[-1], run, kv_start)
+                row = end
+        touch = self._nodes.move_to_end
+        for node in reversed(nodes):
+            touch(node.key)
         self.resize(self.capacity_bytes)
 
     def resize(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         while self.used_bytes > capacity_bytes:
-            self._hold(self._nodes.popitem(last=False)[1], -1)
+            node = self._nodes.popitem(last=False)[1]
+            self.used_bytes -= _NODE_BYTES
+            self._replace(node.kv, None)
+            self._replace(node.scores, None)
 
     def clear(self) -> None:
         self._nodes.clear()
-        self._references.clear()
         self.used_bytes = 0
 
-    def _split(self, key: Hashable, node: Node, row: int) -> Node:
+    def _give(self, node: Node, run: Run, kv_start: int) -> None:
+        if node.end > kv_start and node.kv is not run:
+            self._replace(node.kv, run)
+            node.kv = run
+        if node.end > run.first_row and run.lends_scores:
+            self._replace(node.scores, run)
+            node.scores = run
+
+    def _split(self, node: Node, row: int) -> Node:
         """The node keeps its children and the rows from `row` on. Gives its parent."""
-        parent = replace(node, node_id=next(self._node_ids), end=row)
-        node.start = row
-        self._put(key, parent)
-        self._nodes[_key(parent, node.kv.prompt, row)] = node
+        parent = self._put(replace(node, node_id=next(self._node_ids), end=row))
+        node.start, node.key = row, _key(parent, node.kv.prompt)
+        self._nodes[node.key] = node
         return parent
 
-    def _put(self, key: Hashable, node: Node) -> None:
-        self._nodes[key] = node
-        self._hold(node, 1)
+    def _put(self, node: Node) -> Node:
+        self._nodes[node.key] = node
+        self.used_bytes += _NODE_BYTES
+        self._replace(None, node.kv)
+        self._replace(None, node.scores)
+        return node
 
-    def _hold(self, node: Node, change: int) -> None:
+    def _replace(self, old: Run | None, new: Run | None) -> None:
         """A run takes memory for as long as any node points at it."""
-        self.used_bytes += change * _NODE_BYTES
-        for run in filter(None, (node.kv, node.scores)):
-            before = self._references.pop(run, 0)
-            if after := before + change:
-                self._references[run] = after
-            if not (before and after):
-                self.used_bytes += change * run.size_bytes
+        if new:
+            self.used_bytes += 0 if new.num_nodes else new.size_bytes
+            new.num_nodes += 1
+        if old:
+            old.num_nodes -= 1
+            self.used_bytes -= 0 if old.num_nodes else old.size_bytes
 
 
-def _key(parent: Node | None, prompt: Prompt, row: int) -> Hashable:
-    if parent is None:
-        return prompt.scope, *prompt.keys[:2].tolist()
-    return parent.node_id, prompt.keys.item(row + 1)
+def _root_key(prompt: Prompt) -> Hashable:
+    return prompt.scope, *prompt.keys[:2].tolist()
+
+
+def _key(parent: Node, prompt: Prompt) -> Hashable:
+    return parent.node_id, prompt.keys.item(parent.end + 1)
 
 
 def _parting_row(node: Node, prompt: Prompt) -> int:
     """The first of the node's rows whose target is not the prompt's."""
     end = min(node.end, prompt.end_row)
     targets = slice(node.start + 1, end + 1)
-    differs = node.kv.prompt.keys[targets] != prompt.keys[targets]
+    theirs, ours = node.kv.prompt.keys[targets], prompt.keys[targets]
+    if theirs.tobytes() == ours.tobytes():  # the usual case, and several times quicker
+        return end
+    differs = theirs != ours
     # The first target is in the node's key, so index 0 can only mean "none".
     return node.start + (int(differs.argmax()) or len(differs))

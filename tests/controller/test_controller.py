@@ -39,6 +39,10 @@ class Bench:
         self.controller.admit(req_id, Record(demand, arrival=len(self.rows_left)))
         self.rows_left[req_id] = rows
 
+    def grant(self, claim):
+        self.controller.grant(claim, rows := self.controller.offer(claim))
+        return rows
+
     def step(self):
         """Each request's rows in the step, and its plan."""
         claims = [
@@ -48,7 +52,7 @@ class Bench:
         granted = [
             claim._replace(scoring_rows=rows)
             for claim in claims
-            if (rows := self.controller.grant(claim)) is not None
+            if (rows := self.grant(claim)) is not None
         ]
         plan = self.controller.plan(granted)
         for req_id, rows, *_ in granted:

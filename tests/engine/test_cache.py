@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from PIL import Image
 from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 
@@ -27,6 +28,7 @@ from tests.support import (
     submit,
 )
 from tests.support.extensions import EmptyPromises
+from tests.support.models import IMAGE_TOKEN_ID
 
 BLOCK = 16
 PROMPT = random_tokens(10 * BLOCK + 5)
@@ -111,9 +113,11 @@ class TestOneEngine:
         assert 0 < metric(llm, "cache_bytes") <= 20 << 10
         assert score(llm, [PROMPT]) == [0]
 
-    def test_kv_of_a_plain_request_has_no_scores_but_serves_unscored_rows(self, llm):
+    def test_kv_of_a_plain_request_serves_only_a_client_that_asks_for_it(self, llm):
         generate(llm, [PROMPT], plain(1))
-        assert score(llm, [PROMPT], prompt_logprob_start=70) == [4 * BLOCK]
+        asking = {"prompt_logprob_start": 120, "skip_reading_prefix_cache": False}
+        assert score(llm, [PROMPT], **asking) == [7 * BLOCK]
+        assert score(llm, [PROMPT], prompt_logprob_start=70) == [0]
         assert score(llm, [PROMPT]) == [0]
         assert score(llm, [PROMPT], prompt_logprob_start=3) == [WHOLE]
 
@@ -190,6 +194,56 @@ def test_a_sliding_window_model(models):
         hits = score(llm, [[*PROMPT[:place], 6] for place in places])
         assert hits == [resumed(place - 1) for place in places]
         assert score(llm, [PROMPT, [*PROMPT[:100], 5]])[0] == WHOLE
+
+
+@pytest.mark.skipif(not COPIES_PARTIAL_BLOCKS, reason="whole blocks only")
+@pytest.mark.parametrize("family", ["hybrid", "delta"])
+def test_a_hybrid_forks_at_any_token(models, family):
+    with guarded(models(family), block_size=528) as llm:
+        reuse_every_token(llm)
+        for fork in (2, 37, 410, 526, 527, 528, 529, 1200):
+            seal(llm)
+            stem = random_tokens(fork + 1, seed=fork)
+            choices = [[*stem, 5 + n, *PROMPT[:3]] for n in range(5)]
+            # vLLM copies a state only from inside a block.
+            resumes = fork - (fork == 528)
+            assert score(llm, choices[:3], max_tokens=3) == [0, resumes, resumes]
+            assert score(llm, choices[3:4]) == [resumes]
+            core_of(llm).scheduler.lender.trust.unseal("of a test")
+            assert score(llm, choices[4:]) == [0]
+
+
+def test_a_rope_that_follows_the_longest_prompt_shares_nothing(models):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10_000.0}
+    model = models("llama", rope_parameters=rope, max_position_embeddings=128)
+    long = random_tokens(400)
+    with engine(model) as llm:
+        expected = [generate(llm, [long[:n]], scoring(1)) for n in (100, 400)]
+    with guarded(model) as llm:
+        seal(llm)
+        for index, length in [(0, 100), (1, 400), (0, 100)]:
+            outputs = generate(llm, [long[:length]], scoring(1))
+            assert_same_outputs(outputs, expected[index])
+            assert outputs[0].num_cached_tokens == 0
+
+
+def test_another_image_under_a_client_s_own_name(models):
+    def score_image(colour, name=None):
+        prompt = {
+            "prompt_token_ids": [*PROMPT[:30], IMAGE_TOKEN_ID, *PROMPT[30:]],
+            "multi_modal_data": {"image": Image.new("RGB", (32, 32), colour)},
+        }
+        named = {"multi_modal_uuids": {"image": [name]}} if name else {}
+        return generate(llm, [prompt | named], scoring(1))
+
+    with guarded(models("multimodal"), block_size=BLOCK) as llm:
+        seal(llm)
+        expected = score_image("blue")
+        assert score_image("blue")[0].num_cached_tokens > 0
+        score_image("red", "mine")
+        llm.reset_mm_cache()
+        llm.llm_engine.reset_encoder_cache()
+        assert_same_outputs(score_image("blue", "mine"), expected)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,10 @@
 
 import itertools
 import math
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -26,7 +29,7 @@ from tests.support import (
     set_policy,
     submit,
 )
-from tests.support.engines import OWN_PROCESS
+from tests.support.engines import OWN_PROCESS, as_a_known_program
 
 PROMPTS = [[*random_tokens(512), choice] for choice in (20, 21)]
 LOADER = "tests.support.extensions.WeightLoader"
@@ -101,7 +104,7 @@ def test_new_weights(models, update):
 
 def test_a_sealed_engine_reuses_across_calls_until_a_client_reaches_in(models):
     old, new = models("llama"), models("llama", seed=1)
-    with guarded(old, env=OWN_PROCESS) as llm:
+    with as_a_known_program(), guarded(old, env=OWN_PROCESS) as llm:
         assert_scores_as(llm, old)
         repr(llm)
         assert generate(llm, PROMPTS[:1], scoring(2))[0].num_cached_tokens == 512
@@ -116,6 +119,49 @@ def test_a_sealed_engine_reuses_across_calls_until_a_client_reaches_in(models):
         generate(llm, [second], plain(1))
         tail = scoring(1, prompt_logprob_start=1990, skip_reading_prefix_cache=False)
         assert generate(llm, [second], tail)[0].num_cached_tokens == 1984
+
+
+def test_a_fixed_model_reuses_across_calls_in_any_program(models):
+    old, new = models("llama"), models("llama", seed=1)
+    with guarded(old, policy="cache: {fixed_model: true}") as llm:
+        assert_scores_as(llm, old)
+        assert generate(llm, PROMPTS[:1], scoring(2))[0].num_cached_tokens == 512
+        by_reload(llm, new)  # what is announced still empties the cache
+        assert_scores_as(llm, new)
+        assert generate(llm, PROMPTS[:1], scoring(2))[0].num_cached_tokens == 512
+
+
+STEERING_SCRIPT = """
+import sys, torch, vllm
+from vllm.model_executor.models.llama import LlamaMLP
+
+strength, forward = torch.zeros(()).share_memory_(), LlamaMLP.forward
+LlamaMLP.forward = lambda self, x: forward(self, x) + strength
+llm = vllm.LLM(sys.argv[1], dtype="float32", scheduler_cls="admission.Scheduler")
+
+
+def score(salt):
+    prompt = {"prompt_token_ids": list(range(10, 300)), "cache_salt": salt}
+    (output,) = llm.generate([prompt], vllm.SamplingParams(prompt_logprobs=0))
+    rows = output.prompt_logprobs[1:]
+    return torch.tensor([next(iter(row.values())).logprob for row in rows])
+
+
+before = score("a")
+strength.add_(1)
+after = score("a")
+torch.testing.assert_close(after, score("b"))
+assert (after - before).abs().max() > 0.1
+"""
+
+
+@pytest.mark.slow
+def test_an_engine_that_inherits_a_script_s_patch_is_open(models):
+    command = [sys.executable, "-c", STEERING_SCRIPT, models("llama")]
+    env = os.environ | OWN_PROCESS | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "set cache.fixed_model" in done.stdout
 
 
 class TestWithAWorkerExtension:
@@ -165,7 +211,7 @@ class TestInTheCallersProcess:
         for parameter, values in zip(model.parameters(), saved, strict=True):
             parameter.data.copy_(values)
         set_policy(llm, "")
-        core_of(llm).scheduler.lender.is_sealed = False
+        core_of(llm).scheduler.lender.trust.unseal("of a test")
         assert llm.reset_prefix_cache()
 
     @pytest.mark.parametrize("seed", range(3))
@@ -230,6 +276,15 @@ class TestInTheCallersProcess:
             assert_matches_transformers(
                 outputs[name], llm.model_config.model, 1, first_row
             )
+
+    def test_blocks_built_on_a_copy_of_a_nan_leave_the_prefix_cache(self, llm, model):
+        seal(llm)
+        sound = [[*range(10, 22), *random_tokens(40, seed=n)] for n in range(8)]
+        expected = generate(llm, sound, plain(4))
+        assert llm.reset_prefix_cache()
+        embedding_of(model)[3] = math.nan
+        generate(llm, [[*range(10, 22), 3, 5], *sound], scoring(1))
+        assert_same_outputs(generate(llm, sound, plain(4)), expected)
 
     @pytest.mark.parametrize("how", ["with given ids", "with no cache"])
     def test_a_group_shares_the_kv_below_its_start_row(self, llm, model, how):

@@ -20,7 +20,8 @@ from tests.gpu.traffic import (
     send,
     send_mixed,
 )
-from tests.support import core_of, metric
+from tests.scheduler.test_reuse import few_shot, tree_nodes
+from tests.support import core_of, generate, metric, scoring
 
 pytestmark = needs_phantom
 
@@ -125,3 +126,13 @@ def test_shutdown_frees_the_weights_and_all_that_was_held():
     assert model() is None
     # The sampler's state stays for as long as `llm` does, as in stock.
     assert torch.cuda.memory_reserved() < before + (1 << 30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [{}, IN_PROCESS], ids=["own process", "in process"])
+def test_qwen3_5_computes_little_more_than_a_few_shot_call_s_tree(env):
+    prompts = few_shot()
+    with full_size("Qwen3.5-9B", env=env, gdn_prefill_backend="triton") as llm:
+        generate(llm, prompts, scoring(1, detokenize=False))
+        computed = metric(llm, "prompt_tokens_total", source="computed")
+    assert computed <= 1.25 * (tree_nodes(prompts) + len(prompts))

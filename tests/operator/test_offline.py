@@ -10,7 +10,7 @@ import admission
 from admission.engine.heartbeat import BEAT_SECONDS, READING_SECONDS
 from tests.operator.prometheus import eventually
 from tests.support import MIB, engine, random_tokens
-from tests.support.engines import OWN_PROCESS
+from tests.support.engines import OWN_PROCESS, as_a_known_program
 
 ON = {"scheduler_cls": "admission.Scheduler", "dtype": "float32"}
 COMPUTED_ROWS = 'admission_scored_rows_total{source="computed"}'
@@ -45,7 +45,10 @@ def test_info_says_how_the_engine_runs_now(models, mode, scorer):
     def exported():
         return {k: v for k, v in admission.read_metrics(llm).items() if "_info" in k}
 
-    with engine(models("llama"), policy=f"mode: {mode}", env=OWN_PROCESS, **ON) as llm:
+    with (
+        as_a_known_program(),
+        engine(models("llama"), policy=f"mode: {mode}", env=OWN_PROCESS, **ON) as llm,
+    ):
         assert exported() == info("true")
         llm.collective_rpc("check_health")
         assert exported() == info("false")

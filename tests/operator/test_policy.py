@@ -192,6 +192,7 @@ def test_the_first_releases_policies_mean_what_they_did(name, meaning):
         "scoring.apply_temperature": "false",
         "latency.max_token_gap": "null",
         "queue.order": "arrival",
+        "cache.fixed_model": "false",
     }
     path = Path(__file__).with_name("first_policies") / f"{name}.yaml"
     assert flatten(load_policy(path)) == defaults | meaning

@@ -9,7 +9,8 @@ from vllm.v1.request import RequestStatus
 
 from admission.engine.tags import Tags, set_tags
 from tests.support import plain, random_tokens, scoring
-from tests.support.bare import BareEngine, true_scores
+from tests.support.bare import BareEngine, TimedEngine
+from tests.support.bare_worker import true_scores
 
 TARGET = "latency: {max_token_gap: 0.05}\n"
 FAIR = "queue: {order: fair}\n"
@@ -20,29 +21,6 @@ FLOODS = {
     "plain": plain(1),
 }
 seeds = itertools.count()
-
-
-class TimedEngine(BareEngine):
-    """A step takes 10 ms, and 0.1 ms for each token and again for each scored row."""
-
-    def __init__(self, *args, **options):
-        super().__init__(*args, **options)
-        self.now, self.seconds = 1.0, []
-        self.scheduler.controller.clock = lambda: self.now
-
-    def execute(self, scheduled):
-        output = super().execute(scheduled)
-        rows = self.last_plan.load.scoring_rows if self.last_plan else 0
-        self.seconds.append(0.01 + 1e-4 * (scheduled.total_num_scheduled_tokens + rows))
-        return output
-
-    def _take_output(self):
-        self.now += self.seconds[-len(self._in_flight)]
-        super()._take_output()
-
-    def gauge(self, name):
-        self.scheduler.tick()
-        return self.counts()[name,]
 
 
 def add_call(engine, call, count, length, params, **options):
@@ -249,5 +227,5 @@ def test_random_traffic_under_live_edits_is_answered_whole(seed):
         if prompt := prompts[req_id]:
             assert engine.scores[req_id][0] == true_scores(prompt)
     engine.assert_at_rest()
-    queue = engine.scheduler._sharing._queue
+    queue = engine.scheduler._time.turns
     assert queue is None or not queue._turns._levels

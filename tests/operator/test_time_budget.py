@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from admission.controller.time_budget import FLOOR_TOKENS, Chunk, TimeBudget, logger
-from admission.cost.work import decode_work
+from admission.latency.time_budget import FLOOR_TOKENS, Chunk, TimeBudget, logger
+from admission.latency.work import decode_work
 from benchmarks.simulation import (
     FLOODS,
     H100_06B,
@@ -116,13 +116,15 @@ def test_observing_learns_the_limit_from_steps_that_have_none():
 
 def test_a_chunk_is_never_cut_below_what_the_model_can_take():
     allowance = TimeBudget(0.05).allowance(DECODES)
-    assert allowance.grant("a", Chunk(0, 1000), min_tokens=500) == 500
-    assert allowance.grant("b", Chunk(0, 1000), min_tokens=500) == 0
+    assert allowance.tokens_for(Chunk(0, 1000), min_tokens=500) == 500
+    allowance.grant(Chunk(0, 1000), 500, took_the_rest=False)
+    assert allowance.tokens_for(Chunk(0, 1000), min_tokens=500) == 0
 
 
-def test_asking_again_replaces_a_grant():
-    allowance = TimeBudget(0.05).allowance(DECODES)
-    assert allowance.grant("a", Chunk(0, 1000)) == 64
-    assert allowance.grant("a", Chunk(0, 40)) == 40
-    assert allowance.grant("b", Chunk(0, 1000)) == 24
+def test_only_what_is_granted_is_charged():
+    allowance, chunk = TimeBudget(0.05).allowance(DECODES), Chunk(0, 1000)
+    assert [allowance.tokens_for(chunk) for _ in range(2)] == [64, 64]
+    allowance.grant(chunk, 40, took_the_rest=False)
+    assert allowance.tokens_for(chunk) == 24
+    allowance.grant(chunk, 24, took_the_rest=True)
     assert allowance.is_spent

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from admission.controller.turns import Turns
+from admission.latency.turns import Turns
 
 numbers = itertools.count()
 

@@ -7,39 +7,47 @@ import pytest
 from admission.cost.step import Output
 from admission.reuse.blocks import BlockLedger
 from admission.reuse.lender import Lender
+from admission.reuse.planner import Planner
 from admission.reuse.run import Prompt
 from admission.reuse.sheet import ScoreSheet
+from admission.reuse.trust import Call, Trust
 
 
 def lender_of(size_bytes):
-    return Lender(BlockLedger(16, [], can_copy=False), size_bytes, step_tokens=400)
+    ledger = BlockLedger(16, [], can_copy=False)
+    return Lender(ledger, Trust(), size_bytes, step_tokens=400)
 
 
-def sheet_for(tokens, top_k=1, **options):
+def sheet_for(tokens, top_k=1, first_row=0, **options):
     tokens = np.array(tokens, np.int32)
-    return ScoreSheet(Prompt(tokens, tokens, 0, Output(top_k), **options), len(tokens))
+    prompt = Prompt(tokens, tokens, first_row, Output(top_k), **options)
+    return ScoreSheet("", prompt, len(tokens), Call(0))
 
 
 def known_rows(lender, *args, **kwargs):
-    return lender.offer(sheet_for(*args, **kwargs), now=1, num_waiting=1).end_row
+    sheet = sheet_for(*args, **kwargs)
+    planner = Planner(lender.ledger, sheet, too_old=0, now=1, step_cost=0)
+    pieces = planner.rows(lender.tree.path(sheet.prompt))
+    return pieces[-1].end if pieces else 0
 
 
 def score(lender, *args, **kwargs):
     """Borrow what is known and compute the rest. Each row's score is its target."""
     sheet = sheet_for(*args, **kwargs)
-    sheet.loan = lender.offer(sheet, now=1, num_waiting=1)
-    run = lender.admit(sheet, now=1)
+    assert lender.consider(sheet, now=1, num_requests=1)
+    lender.admit(sheet, now=1)
+    run = sheet.run
     targets, width = (
         sheet.prompt.tokens[1 + run.first_row :],
         1 + sheet.prompt.output.top_k,
     )
-    run.scheduled = len(sheet.prompt.tokens)
+    lender.advance(run, len(sheet.prompt.tokens), now=1)
     sheet.add_own_rows(run, len(targets))
     ids = targets[:, None].repeat(width, axis=1)
     ranks = targets.astype(np.int64)
     run.fill({"token_ids": ids, "logprobs": ids.astype(np.float32), "ranks": ranks})
     joined = sheet.joined()
-    sheet.close()
+    lender.close(sheet)
     return joined
 
 
@@ -88,10 +96,20 @@ def test_the_least_recently_used_goes_first_and_a_shared_prefix_last():
     assert known == {"a": 49, "b": 19, "c": 49, "d": 49, "e": 49}
 
 
-def test_one_large_prompt_pushes_nothing_out():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 1000},
+        {"top_k": 2000, "first_row": 100},
+        {"first_row": 100, "given_ids": np.zeros((99, 5000), np.int32)},
+        {"first_row": 100, "given_ids": np.zeros((1, 300_000), np.int32)},
+    ],
+    ids=["wide", "a start row", "ids for each row", "ids for all rows"],
+)
+def test_one_large_prompt_pushes_nothing_out(options):
     lender = lender_of(1 << 20)
     score(lender, range(50))
-    score(lender, range(100, 300), top_k=1000)
+    score(lender, range(100, 300), **options)
     assert known_rows(lender, range(50)) == 49
 
 

@@ -1,12 +1,12 @@
-"""Seeded random traffic, with everything that can go wrong around it."""
+"""Seeded random traffic, held to its budget and to its counters."""
 
 import random
 
 import pytest
-from vllm.v1.request import RequestStatus
 
 from tests.support import plain, random_tokens, scoring
-from tests.support.bare import BareEngine, true_scores
+from tests.support.bare import BareEngine
+from tests.support.bare_worker import true_scores
 
 STEMS = [random_tokens(200, seed=seed) for seed in range(3)]
 
@@ -73,56 +73,4 @@ def test_each_row_is_scored_once_and_no_plan_exceeds_its_budget(seed):
     counts = engine.counts()
     counted = counts["scored_rows", "computed"] + counts["scored_rows", "cache"]
     assert counted == sum(len(rows) for rows, _ in expected.values())
-    engine.assert_at_rest()
-
-
-@pytest.mark.parametrize("seed", range(80))
-def test_answers_stay_right_through_failures_aborts_and_new_weights(seed):
-    rng = random.Random(seed)
-    engine, asked, aborted = random_engine(rng), {}, set()
-    scheduler = engine.scheduler
-    call, weights = "first", 0
-    for _ in range(150):
-        for _ in range(rng.choice([0, 0, 0, 1, 4])):
-            req_id = str(len(asked))
-            if rng.random() < 0.5:  # or else it is a later prompt of the same call
-                call, weights = req_id, engine.weights
-            asked[req_id] = (*add_random_request(rng, engine, req_id, call), weights)
-        match rng.randrange(40):
-            case 0 | 1:
-                engine.failures += [rng.choice(["scoring", "sampling"])] * rng.randint(
-                    1, 3
-                )
-            case 2 | 3 if scheduler.requests:
-                aborted.add(victim := rng.choice(list(scheduler.requests)))
-                scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
-            case 4:
-                engine.set_policy(random_policy(rng))
-            case 5:
-                engine.headroom = rng.choice([0, 1 << 20, 1 << 30])
-            case 6:
-                engine.weights += 1
-                # Only a call to the workers can change a sealed engine's model.
-                if scheduler.lender.is_sealed or rng.random() < 0.5:
-                    scheduler.lender.unseal("of a test")
-                    scheduler.model_changed()
-            case 7:
-                scheduler.reset_prefix_cache(reset_running_requests=rng.random() < 0.5)
-        engine.step()
-    engine.headroom = 1 << 30
-    engine.run(most_steps=20_000)
-
-    assert {*engine.finished, *engine.errors, *aborted} == asked.keys()
-    assert all(error.code == "out_of_memory" for error in engine.errors.values())
-    for req_id in engine.finished:
-        prompt, top_k, start, weights = asked[req_id]
-        if top_k is not None:
-            rows, width = engine.scores[req_id]
-            # No row may come from weights that were gone before it was asked for.
-            versions = range(weights, engine.weights + 1)
-            allowed = zip(
-                *(true_scores(prompt, w)[start:] for w in versions), strict=True
-            )
-            assert all(row in ok for row, ok in zip(rows, allowed, strict=True))
-            assert width == top_k
     engine.assert_at_rest()

@@ -2,7 +2,9 @@
 
 import copy
 import logging
+import sys
 from importlib.metadata import EntryPoint
+from types import SimpleNamespace
 
 import pytest
 from vllm.config import KVTransferConfig
@@ -15,9 +17,35 @@ CONNECTOR = KVTransferConfig(
 )
 
 
+def why_open(config=None, **changes):
+    settings = {"core_is_in_process": False, "is_known_program": True} | changes
+    return seal.why_open(config or config_for(), SimpleNamespace(**settings))
+
+
+@pytest.mark.parametrize(
+    ("file", "module", "is_known"),
+    [
+        ("/venv/bin/vllm", None, True),
+        ("/venv/bin/lm-eval", None, True),
+        ("/venv/lm_eval/__main__.py", "lm_eval.__main__", True),
+        ("/venv/vllm/entrypoints/cli/main.py", "vllm.entrypoints.cli.main", True),
+        ("steer.py", None, False),
+        ("lm_eval.py", "lm_eval", False),
+        ("/venv/ipykernel_launcher.py", "ipykernel_launcher", False),
+    ],
+)
+def test_only_listed_programs_are_known(monkeypatch, file, module, is_known):
+    main = SimpleNamespace(
+        __file__=file, __spec__=module and SimpleNamespace(name=module)
+    )
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    assert seal.is_known_program() == is_known
+
+
 def test_an_engine_with_only_vllm_s_code_is_sealed():
-    assert seal.why_open(config_for(), core_is_in_process=False) is None
-    assert "caller's process" in seal.why_open(config_for(), core_is_in_process=True)
+    assert why_open() is None
+    assert "caller's process" in why_open(core_is_in_process=True)
+    assert "script" in why_open(is_known_program=False)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +63,7 @@ def test_an_engine_with_only_vllm_s_code_is_sealed():
 def test_settings_that_open_it(monkeypatch, section, key, value, cause):
     config = copy.copy(config_for())
     monkeypatch.setattr(getattr(config, section) if section else config, key, value)
-    assert cause in seal.why_open(config, core_is_in_process=False)
+    assert cause in why_open(config)
 
 
 def test_a_third_party_s_plugin_opens_it_unless_it_is_hidden(monkeypatch):
@@ -43,15 +71,16 @@ def test_a_third_party_s_plugin_opens_it_unless_it_is_hidden(monkeypatch):
     monkeypatch.setattr(
         seal, "entry_points", lambda group: [theirs] * (group == theirs.group)
     )
-    assert "steering" in seal.why_open(config_for(), core_is_in_process=False)
+    assert "steering" in why_open()
     monkeypatch.setenv("VLLM_PLUGINS", "admission")
-    assert seal.why_open(config_for(), core_is_in_process=False) is None
+    assert why_open() is None
 
 
 def test_the_log_gives_the_first_cause_once(caplog):
-    lender = BareEngine(sealed=True).scheduler.lender
+    trust = BareEngine(sealed=True).scheduler.lender.trust
     with caplog.at_level(logging.INFO, "vllm.admission"):
-        lender.unseal("one thing happened")
-        lender.unseal("another did")
+        trust.unseal("one thing happened")
+        trust.unseal("another did")
     assert "because one thing happened" in caplog.text
+    assert "cache.fixed_model" in caplog.text
     assert "another did" not in caplog.text

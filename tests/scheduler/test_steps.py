@@ -11,7 +11,8 @@ from vllm.config import (
 from vllm.v1.request import Request, RequestStatus
 
 from tests.support import plain, random_tokens, scoring
-from tests.support.bare import BareEngine, scheduler_for, true_scores
+from tests.support.bare import BareEngine, scheduler_for
+from tests.support.bare_worker import true_scores
 
 ROWS_100 = "scoring: {max_rows_per_step: 100}\n"
 A, B = random_tokens(250, seed=1), random_tokens(120, seed=2)
@@ -132,7 +133,8 @@ def test_a_sibling_waits_without_a_503_and_lets_others_pass():
     assert run(engine) == [
         {"first": 100, "plain": 120},
         {"first": 100},
-        {"first": 51, "second": 11},
+        {"first": 51},
+        {"second": 11},
     ]
     assert engine.scores["second"][0] == true_scores([*A, 2])
 

@@ -15,6 +15,12 @@ from tests.support.launch import PRELOADED_MODULES, launch_env
 OWN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 
 
+def models_inspected_here():
+    """vLLM would start an interpreter to keep CUDA out of this one, in ten seconds."""
+    name = "vllm.model_executor.models.registry._run_in_subprocess"
+    return mock.patch(name, operator.call)
+
+
 @contextmanager
 def engine(model, headroom=None, policy=None, env=None, **llm_kwargs):
     """Yield an `LLM`. `headroom` is bytes or "200MiB"; `policy` is YAML text.
@@ -34,11 +40,7 @@ def engine(model, headroom=None, policy=None, env=None, **llm_kwargs):
     with (
         launch_env(headroom, policy, env) as (_, variables),
         mock.patch.dict(os.environ, in_process | variables),
-        # vLLM inspects each new architecture in a fresh interpreter, to keep
-        # CUDA out of this one. That takes ten seconds and there is no CUDA.
-        mock.patch(
-            "vllm.model_executor.models.registry._run_in_subprocess", operator.call
-        ),
+        models_inspected_here(),
     ):
         gc.freeze()  # start-up collects several times
         llm = LLM(str(model), **llm_kwargs)
@@ -58,9 +60,14 @@ def core_of(llm):
     return llm.llm_engine.engine_core.engine_core
 
 
+def as_a_known_program():
+    """Engines start as they do under `vllm` or `lm_eval`, and not under pytest."""
+    return mock.patch("admission.engine.seal._KNOWN_PROGRAMS", ("pytest",))
+
+
 def seal(llm):
     """Reuse as an engine in a process of its own does, while a test can reach in."""
-    core_of(llm).scheduler.lender.is_sealed = True
+    core_of(llm).scheduler.lender.trust.opened_by = None
 
 
 def reuse_every_token(llm):

@@ -58,6 +58,7 @@ def _serve(argv, environ, log_path):
     os.environ.clear()
     os.environ.update(environ)
     sys.argv = argv
+    sys.modules["__main__"].__file__, sys.modules["__main__"].__spec__ = "vllm", None
     gc.freeze()  # start-up collects several times
     main()
 

@@ -96,4 +96,7 @@ def _tag(
         and front.follow_policy().scoring.apply_temperature
     ):
         tags = msgspec.structs.replace(tags, temperature=float(params.temperature))
+    if (items := request.mm_features) and not front.has_seen_media_names:
+        are_hashed = all((item.mm_hash or "").startswith("content:") for item in items)
+        tags = msgspec.structs.replace(tags, media_are_hashed=are_hashed)
     set_tags(params, tags)

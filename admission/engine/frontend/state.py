@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import time
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from admission import headroom
 from admission.controller.host_gate import HostGate
 from admission.engine import stats
 from admission.engine.frontend.token_text import TokenText
+from admission.engine.patches import wrap
 from admission.engine.settings import settings_of
 from admission.metrics.tally import Tally
 from admission.policy import Policy
@@ -26,6 +28,9 @@ class FrontEnd:
         self.vocab_size = engine.model_config.get_vocab_size()
         self.max_model_len = engine.model_config.max_model_len
         self.renderer = engine.renderer
+        # From then on, even what looks like a hash of an image may be one of its name.
+        self.has_seen_media_names = False
+        wrap(self.renderer, "_process_mm_uuids")(self._note_media_names)
         self.offline = isinstance(engine, LLMEngine)
         self.remote_core = not isinstance(engine.engine_core, InprocClient)
         # A copy, since a poll would take the reload from an in-process scheduler.
@@ -58,6 +63,13 @@ class FrontEnd:
     def forget_media(self, mm_hashes: list[str]) -> None:
         """Rendering marks items as sent, and later requests would leave them out."""
         self.renderer.queue_mm_cache_invalidations(mm_hashes)
+
+    def _note_media_names(
+        self, process: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        names = process(*args, **kwargs)
+        self.has_seen_media_names |= any(map(any, filter(None, names.values())))
+        return names
 
     def export(self) -> None:
         stats.export(self.vllm_config, self.tally)

@@ -10,7 +10,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from admission.cost.step import Shapes
 from admission.engine.messages import WorkerProfile, plan_in
 from admission.engine.patches import wrap
-from admission.engine.worker import head, prompt_scorer, sampler
+from admission.engine.versions import COPIES_PARTIAL_BLOCKS
+from admission.engine.worker import block_copies, head, prompt_scorer, sampler
 from admission.engine.worker.memory import WorkerMemory
 from admission.engine.worker.ranks import TensorParallelRanks
 from admission.engine.worker.stage import SamplingStage
@@ -110,6 +111,8 @@ class WorkerHooks:
         if self._enforce:
             runner.prompt_logprobs_worker = prompt_scorer.PromptScorer(stage, scorers)
             sampler.guard(runner, stage)
+            if COPIES_PARTIAL_BLOCKS:
+                block_copies.install(runner)
             return
         wrap(runner, "sample")(partial(_begin_stage, stage))
         # The last call of the stage.

@@ -9,6 +9,8 @@ from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.v1.core.sched.prefix_lm_scheduler import PrefixLMScheduler
+from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 
 from admission.controller.budget import Budget
@@ -18,16 +20,22 @@ from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Shapes
 from admission.engine import seal, versions
+from admission.engine.scheduler import prefix_rule
+from admission.engine.scheduler.kv_blocks import KVBlocks
+from admission.engine.scheduler.limits import Limits
+from admission.engine.scheduler.translate import ScoringRules
 from admission.engine.settings import (
     Settings,
     attach_settings,
     policy_path,
     settings_of,
 )
+from admission.metrics.tally import Tally
 from admission.policy.sizes import format_size
 from admission.policy.source import PolicySource
 from admission.reuse.blocks import BlockLedger
 from admission.reuse.lender import Lender
+from admission.reuse.trust import Trust
 
 logger = logging.getLogger("vllm.admission")
 
@@ -76,8 +84,64 @@ def _subclass_of_both(ours: type, base: type) -> type:
     return type(f"Admission{base.__name__}", (ours, base), {})
 
 
-def build_controller(scheduler: Any, settings: Settings) -> Controller:
+def limits_of(scheduler: VllmScheduler) -> Limits:
+    config = scheduler.scheduler_config
+    # vLLM may not end a chunk off its alignment, or just short of the prompt's end.
+    alignment = versions.chunk_alignment(scheduler)
+    least = (2 * alignment if alignment > 1 else 0) + (
+        scheduler.num_prefill_lookahead or 1
+    )
+    if scheduler.need_mamba_block_aligned_split:
+        least += scheduler.cache_config.block_size
+    return Limits(
+        scheduler.max_num_scheduled_tokens,
+        scheduler.max_num_running_reqs,
+        scheduler.num_spec_tokens,
+        scheduler.parallel_config.pipeline_parallel_size,
+        scheduler.policy == SchedulingPolicy.PRIORITY,
+        scheduler.hash_block_size,
+        least if config.enable_chunked_prefill else None,
+        config.disable_chunked_mm_input,
+        bool(scheduler.connector or scheduler.max_num_encoder_input_tokens),
+    )
+
+
+def scoring_rules_of(scheduler: VllmScheduler) -> ScoringRules:
+    model = scheduler.vllm_config.model_config
+    groups = scheduler.kv_cache_manager.coordinator.single_type_managers
+    cause = prefix_rule.why_unknown(model, [type(group) for group in groups])
+    if scheduler.prefix_replay_tokens or isinstance(scheduler, PrefixLMScheduler):
+        cause = "its attention reads more than the prefix"
+    if cause:
+        logger.info("vllm-admission: this model's prompts share nothing, as %s", cause)
+    shares = scheduler.cache_config.enable_prefix_caching and not cause
+    return ScoringRules(
+        model.get_vocab_size(),
+        model.logprobs_mode.endswith("_logits"),
+        shares,
+        # Some models attend both ways within an image.
+        shares and not model.is_mm_prefix_lm,
+    )
+
+
+def build_kv_blocks(scheduler: VllmScheduler) -> KVBlocks:
     parallel = scheduler.parallel_config
+    has_own_rules = bool(
+        scheduler.connector
+        or scheduler.aux_output_connector
+        or scheduler.num_prefill_lookahead
+        or scheduler.hash_block_size != scheduler.block_size
+        or versions.chunk_alignment(scheduler) > 1
+        or parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1
+    )
+    return KVBlocks(scheduler.kv_cache_manager, scheduler.block_size, has_own_rules)
+
+
+def build_controller(
+    config: VllmConfig, settings: Settings, tally: Tally
+) -> Controller:
+    parallel = config.parallel_config
     is_launched = parallel.distributed_executor_backend == "external_launcher"
     # There each rank has a scheduler, and all must decide alike: time stands still.
     clock = (lambda: 0.0) if is_launched and parallel.world_size > 1 else time.monotonic
@@ -88,10 +152,10 @@ def build_controller(scheduler: Any, settings: Settings) -> Controller:
             profile.headroom_bytes, profile.reserve_bytes, profile.allowed_bytes
         )
     else:
-        shapes, budget = shapes_from_config(scheduler.vllm_config), Budget()
+        shapes, budget = shapes_from_config(config), Budget()
     settings.policy_source.require_budget(sampled_row_bytes(shapes))
     policy = settings.policy_source.policy
-    controller = Controller(shapes, policy, budget, scheduler.tally, clock)
+    controller = Controller(shapes, policy, budget, tally, clock)
     if profile:
         is_tiled = shapes.head.tiled and policy.mode == "enforce"
         logger.info(
@@ -102,7 +166,7 @@ def build_controller(scheduler: Any, settings: Settings) -> Controller:
             format_size(int(controller.budget_bytes)),
             controller.usual_chunk_rows(),
             "the tiled scorer" if is_tiled else "compute_logits",
-            "on" if scheduler.scheduler_config.async_scheduling else "off",
+            "on" if config.scheduler_config.async_scheduling else "off",
         )
     else:
         logger.warning(
@@ -122,13 +186,13 @@ def identity(settings: Settings) -> tuple[str, str, str]:
     return version("vllm-admission"), mode, scorer
 
 
-def build_lender(scheduler: Any, settings: Settings, ledger: BlockLedger) -> Lender:
-    config = scheduler.vllm_config
-    cache_bytes = settings.policy_source.policy.cache.size
-    lender = Lender(ledger, cache_bytes, _step_tokens(config))
-    if cause := seal.why_open(config, settings.core_is_in_process):
-        lender.unseal(cause)
-    return lender
+def build_lender(config: VllmConfig, settings: Settings, ledger: BlockLedger) -> Lender:
+    policy = settings.policy_source.policy
+    trust = Trust(policy.cache.fixed_model)
+    if cause := seal.why_open(config, settings):
+        trust.unseal(cause)
+    only_foresees = policy.mode == "observe" or settings.profile is None
+    return Lender(ledger, trust, policy.cache.size, _step_tokens(config), only_foresees)
 
 
 def shapes_from_config(vllm_config: VllmConfig) -> Shapes:

@@ -20,6 +20,9 @@ class Work(NamedTuple):
     attended: int = 0
     # Logprobs returned beside the prompt's own.
     top_logprobs: int = 0
+    # The host's own work: each chunk is scheduled, and borrowed rows are handed over.
+    chunks: int = 0
+    borrowed_logprobs: int = 0
 
     @property
     def prefill_tokens(self) -> int:
@@ -34,8 +37,12 @@ def decode_work(num_tokens: int, context_tokens: int) -> Work:
     return Work(1, 0, num_tokens, context_tokens)
 
 
-def prefill_work(position: int, num_tokens: int, rows: range, top_k: int) -> Work:
+def prefill_work(
+    position: int, num_tokens: int, rows: range, top_k: int, borrowed_rows: int
+) -> Work:
     """A chunk of a prompt, of which the tokens in `rows` are scored."""
     scored = max(min(rows.stop, position + num_tokens) - max(rows.start, position), 0)
     attended = num_tokens * (position + num_tokens // 2)
-    return Work(0, 1, 0, 0, num_tokens - scored, scored, attended, scored * top_k)
+    is_last = position + num_tokens >= rows.stop
+    own = 1, borrowed_rows * (1 + top_k) * is_last
+    return Work(0, 1, 0, 0, num_tokens - scored, scored, attended, scored * top_k, *own)

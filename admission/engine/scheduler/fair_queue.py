@@ -2,19 +2,19 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import (
     RequestQueue,
     SchedulingPolicy,
-    TalliedRequestQueue,
     create_request_queue,
 )
 from vllm.v1.request import Request, RequestStatus
 
-from admission.controller.turns import Place, Turns
+from admission.controller.record import Record
+from admission.engine.scheduler.limits import Limits
+from admission.latency.turns import Place, Turns
 
 # Room that is left for a prompt may go unused, as when the KV cache is full. Then
 # none is left for some steps: twice as many each time, up to this many.
@@ -23,15 +23,15 @@ _FIRST = (-math.inf, 0.0)
 
 
 class FairQueue(RequestQueue):
-    """Takes the place of the scheduler's waiting queue, until `uninstall`.
+    """Takes the place of the scheduler's waiting queue.
 
     vLLM serves running requests before it looks at the queue, so order alone would
     leave a short prompt behind a long one that has begun. A running prompt
     therefore leaves room in the step for those in the queue whose turn is earlier.
     """
 
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
+    def __init__(self, limits: Limits, records: Mapping[str, Record]) -> None:
+        self._limits, self._records = limits, records
         self._turns: Turns[Request] = Turns()
         self._pause_steps = self._paused_until = self._last_prefill_tokens = 0
         # Of the step that is being scheduled: running prompts' places, the prompts
@@ -39,11 +39,6 @@ class FairQueue(RequestQueue):
         self._places: dict[Request, Place] = {}
         self._passing: dict[Request, tuple[Place, int]] = {}
         self._kept: dict[Request, int] = {}
-        _replace_waiting_queue(scheduler, self)
-
-    def uninstall(self) -> None:
-        stock = create_request_queue(self._scheduler.policy)
-        _replace_waiting_queue(self._scheduler, stock)
 
     # vLLM's interface.
 
@@ -52,7 +47,7 @@ class FairQueue(RequestQueue):
         caller = self._caller(request)
         before = self._turns.last_prompt(*caller)
         shared_blocks = _shared_blocks(request, before) if before else 0
-        shared_tokens = shared_blocks * self._scheduler.hash_block_size
+        shared_tokens = shared_blocks * self._limits.hash_block_size
         self._turns.add(request, *caller, request.num_tokens, shared_tokens)
 
     def peek_request(self) -> Request:
@@ -88,24 +83,24 @@ class FairQueue(RequestQueue):
     def __iter__(self) -> Iterator[Request]:
         return iter(self._turns)
 
-    # A step is `open_step`, a `cap` for each chunk, then `close_step`.
+    # A step is `open_step`, `tokens_for` each chunk, then `close_step`.
 
-    def open_step(self) -> bool:
+    def open_step(self, running: list[Request], now: int) -> bool:
         """Put the running requests in order. True if one may have to give way."""
-        running, turns = self._scheduler.running, self._turns
+        turns = self._turns
         self._places = turns.places([r for r in running if r in turns])
         self._passing, self._kept = {}, {}
         if self._places:
             running.sort(key=lambda request: self._places.get(request, _FIRST))
-            if self._scheduler.current_step >= self._paused_until:
+            if now > self._paused_until:
                 self._passing = turns.ahead_of(
                     max(self._places.values()),
-                    most_prompts=self._scheduler.max_num_active_reqs - len(running),
-                    most_tokens=self._scheduler.max_num_scheduled_tokens,
+                    most_prompts=self._limits.max_requests - len(running),
+                    most_tokens=self._limits.max_tokens,
                 )
         return bool(self._passing)
 
-    def cap(self, request: Request, position: int, num_tokens: int) -> int:
+    def tokens_for(self, request: Request, position: int, num_tokens: int) -> int:
         """Of all the tokens that the step has room for, those that a request keeps."""
         if self.is_out_of_turn(request):
             return 0
@@ -125,11 +120,21 @@ class FairQueue(RequestQueue):
         is_waiting = request.status != RequestStatus.RUNNING
         return is_waiting and bool(self._kept) and request not in self._passing
 
-    def close_step(self, output: SchedulerOutput) -> None:
-        scheduler, scheduled = self._scheduler, output.num_scheduled_tokens
+    def close_step(
+        self,
+        output: SchedulerOutput,
+        requests: Mapping[str, Request],
+        now: int,
+        is_full: bool,
+    ) -> None:
+        """`is_full`: no more requests could run, for want of places or KV blocks."""
+        scheduled = output.num_scheduled_tokens
+        if is_full and self._turns:
+            unused_tokens = self._limits.max_tokens - output.total_num_scheduled_tokens
+            self._turns.unused_tokens += unused_tokens
         self._last_prefill_tokens = 0
         for req_id, num_tokens in scheduled.items():
-            if (request := scheduler.requests[req_id]) in self._turns:
+            if (request := requests[req_id]) in self._turns:
                 tokens_left = max(request.num_tokens - request.num_computed_tokens, 0)
                 self._turns.serve(request, num_tokens, tokens_left)
                 self._last_prefill_tokens += num_tokens
@@ -137,7 +142,7 @@ class FairQueue(RequestQueue):
             self._pause_steps = 0
         elif self._kept:
             self._pause_steps = min(2 * self._pause_steps or 1, MAX_PAUSE_STEPS)
-            self._paused_until = scheduler.current_step + self._pause_steps
+            self._paused_until = now + self._pause_steps
         self._places, self._passing, self._kept = {}, {}, {}
 
     def forget(self, request: Request) -> None:
@@ -145,9 +150,15 @@ class FairQueue(RequestQueue):
         self._turns.charge(*self._caller(request), request.num_output_tokens)
 
     def _caller(self, request: Request) -> tuple[Hashable, int]:
-        record = self._scheduler.controller.records[request.request_id]
-        has_priorities = self._scheduler.policy == SchedulingPolicy.PRIORITY
-        return record.caller, request.priority if has_priorities else 0
+        priority = request.priority if self._limits.has_priorities else 0
+        return self._records[request.request_id].caller, priority
+
+
+def stock_queue(limits: Limits) -> RequestQueue:
+    policy = (
+        SchedulingPolicy.PRIORITY if limits.has_priorities else SchedulingPolicy.FCFS
+    )
+    return create_request_queue(policy)
 
 
 def _shared_blocks(request: Request, other: Request) -> int:
@@ -155,12 +166,3 @@ def _shared_blocks(request: Request, other: Request) -> int:
     ours, theirs = request.block_hashes, other.block_hashes
     blocks = range(min(len(ours), len(theirs)))
     return bisect_left(blocks, True, key=lambda index: ours[index] != theirs[index])
-
-
-def _replace_waiting_queue(scheduler: Any, queue: RequestQueue) -> None:
-    for request in sorted(scheduler.waiting, key=lambda request: request.arrival_time):
-        queue.add_request(request)
-    if isinstance(scheduler.waiting, TalliedRequestQueue):  # it counts for the stats
-        scheduler.waiting._queue = queue
-    else:
-        scheduler.waiting = queue

@@ -1,45 +1,60 @@
 """vLLM's requests, in the terms of the controller and the lender."""
 
 import hashlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.prefix_lm_scheduler import PrefixLMScheduler
 from vllm.v1.request import Request, RequestStatus
 
+from admission.controller.controller import Controller
 from admission.controller.plan import Job
 from admission.controller.record import Claim, Record, shared_demand
 from admission.cost.sampler import TOP_K, TOP_P, Sampling
 from admission.cost.step import Output
-from admission.engine import versions
+from admission.engine.scheduler.limits import Limits
 from admission.engine.tags import Tags, take_tags
-from admission.reuse.lender import Lender
-from admission.reuse.run import Columns, Prompt, Run
+from admission.reuse.run import Prompt, Run
 from admission.reuse.sheet import ScoreSheet
+from admission.reuse.trust import Trust
 
 
-def record_for(request: Request, scheduler: Any, lender: Lender) -> Record:
+class ScoringRules(NamedTuple):
+    """What an engine's model and flags mean for every scoring request."""
+
+    vocab_size: int
+    gives_logits: bool
+    # Whether a row is known to depend on its prefix alone; and so, among media.
+    shares: bool
+    shares_media: bool
+
+
+def record_for(
+    request: Request, rules: ScoringRules, limits: Limits, trust: Trust, now: int
+) -> Record:
     record = Record(shared_demand(), request.priority, request.arrival_time)
     if (params := request.sampling_params) is None:
         return record
-    tags, vocab_size = take_tags(params), scheduler.controller.shapes.head.vocab_size
+    tags = take_tags(params)
     record.caller = ("user", tags.user) if tags.user else ("call", tags.call)
-    prompt = _prompt(request, tags, scheduler)
+    prompt = _prompt(request, tags, rules)
     record.demand = shared_demand(
-        _sampling(params, vocab_size), prompt and prompt.output
+        _sampling(params, rules.vocab_size), prompt and prompt.output
     )
     if prompt:
         rows = prompt.end_row - prompt.first_row
-        record.min_rows = min(min_step_tokens(scheduler, request), rows)
+        record.min_rows = min(limits.least_tokens(request), rows)
+        # A name that the client chose may stand for another image next time.
+        has_named_media = request.mm_features and not tags.media_are_hashed
         record.sheet = ScoreSheet(
+            request.request_id,
             prompt,
             request.num_prompt_tokens,
-            lender.arrival_step(tags.call, scheduler.current_step),
-            trusts_seal=not (request.lora_request or params.extra_args),
+            trust.join_call(tags.call, now),
+            not (request.lora_request or params.extra_args or has_named_media),
             may_borrow=prompt.scope is not None and not tags.recompute,
         )
     return record
@@ -61,15 +76,16 @@ def claim_of(
     )
 
 
-def running_claims(scheduler: Any, records: Mapping[str, Record]) -> Iterator[Claim]:
-    """What the running requests are about to ask of the next step."""
-    for request in scheduler.running:
+def running_claims(
+    running: Iterable[Request], controller: Controller, limits: Limits, now: int
+) -> Iterator[Claim]:
+    """What the running requests are about to ask of step `now`."""
+    for request in running:
         position = request.num_computed_tokens
         end = request.num_tokens_with_spec + request.num_output_placeholders
-        is_due = request.next_decode_eligible_step <= scheduler.current_step + 1
-        if end > position and is_due and not scheduler._needs_no_more_steps(request):
-            num_tokens = min(end - position, scheduler.max_num_scheduled_tokens)
-            sheet = records[request.request_id].sheet
+        if end > position and request.next_decode_eligible_step <= now:
+            sheet = controller.sheet_of(request.request_id)
+            num_tokens = min(end - position, limits.max_tokens)
             yield claim_of(request, sheet, position, num_tokens)
 
 
@@ -86,12 +102,7 @@ def with_inputs(job: Job, runs: Mapping[str, Run]) -> Job:
     return replace(job, targets=targets, given_ids=given_ids, temperatures=temperatures)
 
 
-def has_nan(columns: Columns) -> bool:
-    # One NaN among a row's logits makes all its logprobs NaN.
-    return bool(np.isnan(columns["logprobs"][:, 0]).any())
-
-
-def _prompt(request: Request, tags: Tags, scheduler: Any) -> Prompt | None:
+def _prompt(request: Request, tags: Tags, rules: ScoringRules) -> Prompt | None:
     """None if the request has no rows to score."""
     params = request.sampling_params
     given_ids = params.prompt_logprob_token_ids
@@ -110,16 +121,14 @@ def _prompt(request: Request, tags: Tags, scheduler: Any) -> Prompt | None:
         given_ids = np.frombuffer(tags.given_ids, np.int32).reshape(-1, tags.num_given)
     elif given_ids is not None:
         given_ids = np.asarray(given_ids[first_row - start :], np.int32)
-    vocab_size = scheduler.controller.shapes.head.vocab_size
-    wants_logits = scheduler.vllm_config.model_config.logprobs_mode.endswith("_logits")
     output = Output(
-        _top_k(params.prompt_logprobs or 0, vocab_size),
+        _top_k(params.prompt_logprobs or 0, rules.vocab_size),
         0 if given_ids is None else given_ids.shape[1],
         tags.entropy,
         # `prompt_scores`, which alone names a last target, always gives logprobs.
-        raw_logits=wants_logits and tags.last_target is None,
+        raw_logits=rules.gives_logits and tags.last_target is None,
     )
-    keys, scope = _keys(request, tokens), _scope(request, scheduler)
+    keys, scope = _keys(request, tokens), _scope(request, rules)
     return Prompt(
         tokens,
         keys,
@@ -144,23 +153,17 @@ def _keys(request: Request, tokens: np.ndarray) -> np.ndarray:
     return keys
 
 
-def _scope(request: Request, scheduler: Any) -> Hashable:
+def _scope(request: Request, rules: ScoringRules) -> Hashable:
     """What a request's KV depends on beside its tokens, or None if we cannot say."""
     if (
-        not scheduler.cache_config.enable_prefix_caching
+        not (rules.shares_media if request.mm_features else rules.shares)
         or request.resumable
         or request.prompt_embeds is not None
-        # In these, a row depends on more than the tokens up to it.
-        or scheduler.is_encoder_decoder
-        or isinstance(scheduler, PrefixLMScheduler)
-        or scheduler.prefix_replay_tokens
     ):
         return None
-    try:
-        extra_args = msgspec.msgpack.encode(request.sampling_params.extra_args or None)
-    except (TypeError, OverflowError):
-        return None
-    lora = request.lora_request
+    lora, extra_args = request.lora_request, request.sampling_params.extra_args
+    if not (lora or extra_args or request.cache_salt):
+        return ()
     # A new id reads the adapter's files anew, and so does `load_inplace`.
     adapter = lora and (
         lora.lora_int_id,
@@ -168,7 +171,14 @@ def _scope(request: Request, scheduler: Any) -> Hashable:
         lora.lora_path,
         lora.load_inplace,
     )
-    return request.cache_salt, adapter, extra_args
+    try:
+        whole = msgspec.msgpack.encode(
+            (request.cache_salt, adapter, extra_args or None)
+        )
+    except (TypeError, OverflowError):
+        return None
+    # The cache keeps this, and the client chooses how large the whole is.
+    return hashlib.blake2b(whole, digest_size=16).digest()
 
 
 def _top_k(asked: int, vocab_size: int) -> int:
@@ -197,20 +207,3 @@ def _changes_logits(params: SamplingParams) -> bool:
         or params.bad_words_token_ids
         or params.thinking_token_budget is not None
     )
-
-
-def min_step_tokens(scheduler: Any, request: Request) -> int:
-    """The lowest cap that still leaves a chunk after vLLM has rounded it down."""
-    config = scheduler.scheduler_config
-    if not config.enable_chunked_prefill:
-        return request.num_tokens
-    # vLLM may not end a chunk off its alignment, or just short of the prompt's end.
-    alignment = versions.chunk_alignment(scheduler)
-    least = 2 * alignment if alignment > 1 else 0
-    least += max(scheduler.num_prefill_lookahead, 1)
-    if scheduler.need_mamba_block_aligned_split:
-        least += scheduler.cache_config.block_size
-    if config.disable_chunked_mm_input:
-        lengths = (item.mm_position.length for item in request.mm_features)
-        least += max(lengths, default=0)
-    return least

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from functools import reduce
 from typing import NamedTuple
 
-from admission.cost.step_time import StepTimes
-from admission.cost.work import Work, prefill_work
+from admission.latency.step_time import StepTimes
+from admission.latency.work import Work, prefill_work
 
 logger = logging.getLogger("vllm.admission")
 
@@ -28,9 +28,10 @@ class Chunk(NamedTuple):
     # The prompt's rows that are to be scored, in this chunk or not.
     rows: range = range(0)
     top_k: int = 0
+    borrowed_rows: int = 0
 
     def work(self, num_tokens: int) -> Work:
-        return prefill_work(self.position, num_tokens, self.rows, self.top_k)
+        return prefill_work(self.position, num_tokens, *self[2:])
 
 
 class Allowance:
@@ -43,20 +44,12 @@ class Allowance:
         self._times = times
         self._work = decodes
         self._seconds = target_seconds / times.margin
-        # The latest request, its grant, and the step's work before that.
-        self._latest: tuple[str, int, Work] | None = None
 
-    def grant(self, req_id: str, chunk: Chunk, min_tokens: int = 1) -> int:
-        """The tokens that the chunk may have; 0 if it must wait for a later step.
+    def tokens_for(self, chunk: Chunk, min_tokens: int = 1) -> int:
+        """The tokens that the chunk could have; 0 if it must wait for a later step.
 
-        The latest request may ask again, which replaces its grant. `min_tokens` is
-        the smallest chunk that the model can take.
+        `min_tokens` is the smallest chunk that the model can take.
         """
-        if self._latest and self._latest[0] == req_id:
-            _, granted, work_before = self._latest
-            if chunk.num_tokens == granted:
-                return granted
-            self._work, self._latest, self.is_spent = work_before, None, False
         if self.is_spent or not chunk.num_tokens:
             return 0
         times, before, wanted = self._times, self._work, chunk.num_tokens
@@ -70,15 +63,15 @@ class Allowance:
             work = before.plus(chunk.work(num_tokens))
             return not times.knows(work) or times.seconds(work) > self._seconds
 
-        granted = wanted
-        if is_too_much(wanted):
-            self.is_spent = True
-            fitting = bisect_left(range(1, wanted), True, key=is_too_much)
-            granted = max(assured, fitting if fitting >= min_tokens else 0)
-        self._latest = req_id, granted, before
-        if granted:
-            self._work = before.plus(chunk.work(granted))
-        return granted
+        if not is_too_much(wanted):
+            return wanted
+        fitting = bisect_left(range(1, wanted), True, key=is_too_much)
+        return max(assured, fitting if fitting >= min_tokens else 0)
+
+    def grant(self, chunk: Chunk, num_tokens: int, took_the_rest: bool) -> None:
+        self.is_spent |= took_the_rest
+        if num_tokens:
+            self._work = self._work.plus(chunk.work(num_tokens))
 
 
 class TimeBudget:
@@ -111,10 +104,10 @@ class TimeBudget:
 
     def token_limit(self, decodes: Work, most_tokens: int) -> int:
         """What a step would now allow a long prompt like the last one."""
-        position, _, rows, top_k = self._last_chunk
+        position, _, rows, top_k, _ = self._last_chunk
         rows = range(position + most_tokens if position in rows else 0)
         chunk = Chunk(position, most_tokens, rows, top_k)
-        return self.allowance(decodes).grant("", chunk)
+        return self.allowance(decodes).tokens_for(chunk)
 
     def launch(self, step_id: int, decodes: Work, chunks: list[Chunk]) -> None:
         works = (chunk.work(chunk.num_tokens) for chunk in chunks)

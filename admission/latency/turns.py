@@ -36,6 +36,8 @@ class Caller:
     waiting: OrderedDict = field(default_factory=OrderedDict)
     started: dict = field(default_factory=dict)
     started_tokens: int = 0
+    # `Turns.unused_tokens` when its last prompt ended, or when it joined.
+    waits_since: int = 0
     # Its item in the line while it has a prompt waiting, or in `Level.resting`.
     entry: tuple | None = None
 
@@ -67,6 +69,9 @@ class Turns(Generic[R]):
         self._line: list[tuple[Place, int, Caller]] = []
         self._numbers = itertools.count()
         self._num_waiting = 0
+        # Room that steps have left unused because no more requests could run. A long
+        # prompt would have cost nobody that room, so it counts for those that waited.
+        self.unused_tokens = 0
 
     def __len__(self) -> int:
         return self._num_waiting
@@ -92,6 +97,8 @@ class Turns(Generic[R]):
             caller = Caller(name, priority, share, share, next(self._numbers))
             level.callers[name] = caller
         self._lift(caller)
+        if not (caller.waiting or caller.started):
+            caller.waits_since = self.unused_tokens
         self._callers[prompt] = caller
         caller.waiting[prompt] = num_tokens - shared
         self._head_starts[prompt] = min(shared, MAX_HEAD_START)
@@ -127,6 +134,8 @@ class Turns(Generic[R]):
         caller.started_tokens += tokens_left - caller.started[prompt]
         caller.started[prompt] = tokens_left
         level = self._charge(caller, num_tokens)
+        if num_tokens and not tokens_left:
+            caller.waits_since = self.unused_tokens
         if not tokens_left:
             del caller.started[prompt], self._callers[prompt], self._head_starts[prompt]
         if num_tokens and not tokens_left:
@@ -183,7 +192,7 @@ class Turns(Generic[R]):
         for prompt in taken:
             caller = self._callers[prompt]
             counts[caller] = counts.get(caller, caller.served) + caller.started[prompt]
-            places[prompt] = caller.priority, counts[caller]
+            places[prompt] = caller.priority, counts[caller] + caller.waits_since
         return places
 
     def _charge(self, caller: Caller, num_tokens: int) -> Level:
@@ -205,7 +214,7 @@ class Turns(Generic[R]):
         if caller.waiting:
             first, num_tokens = next(iter(caller.waiting.items()))
             count = caller.served + caller.started_tokens + num_tokens
-            count -= self._head_starts[first]
+            count += caller.waits_since - self._head_starts[first]
             caller.entry = (caller.priority, count), caller.number, caller
             insort(self._line, caller.entry)
         elif not caller.started:

@@ -6,11 +6,11 @@ from operator import mul
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from admission.cost.work import Work
+from admission.latency.work import Work
 
 # A small amount of each kind of work. A step may do this much before any step
 # has been timed, and prices are fitted in these units.
-SMALL_WORK = Work(1, 1, 64, 64 * 2048, 64, 64, 64 * 8192, 64 * 256)
+SMALL_WORK = Work(1, 1, 64, 64 * 2048, 64, 64, 64 * 8192, 64 * 256, 16, 64 * 2048)
 # Prices hold only near the steps that they came from: small steps all take about
 # the same time, which says nothing of large ones. But twice the work never takes
 # over twice the time, so a step may grow as far as that keeps it on target.
@@ -70,6 +70,8 @@ class StepTimes:
             and work.scored_tokens <= share * most.scored_tokens
             and work.attended <= share * most.attended
             and work.top_logprobs <= share * most.top_logprobs
+            and work.chunks <= share * most.chunks
+            and work.borrowed_logprobs <= share * most.borrowed_logprobs
         )
 
     def observe(self, returned: Work, launched: Work, gap_seconds: float) -> None:
