@@ -22,6 +22,7 @@ CASES = [
     ("256 streams, no scoring (host)", "host", "256 streams of 48"),
     ("One short request, no scoring (host)", "host", "20 tokens, no scoring"),
     ("One short request, scored (host)", "host", "20 tokens, k=1"),
+    ("400 short requests, scored (host)", "host", "400 x 60 tokens, k=1"),
 ]
 
 
@@ -53,7 +54,7 @@ def main() -> None:
     axes.set_xticks([1, 10, 100], ["stock", "10x", "100x"])
     axes.set_xlim(0.7, 2 * max(gains.values()))
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Speed on a 2-core CPU. (host): CPU time, without the model's")
+    axes.set_xlabel("Speed on a 2-core CPU. (host): without the model's time")
     figure.savefig(folder / "gains.png")
 
 

@@ -229,3 +229,32 @@ def test_random_traffic_under_live_edits_is_answered_whole(seed):
     engine.assert_at_rest()
     queue = engine.scheduler._time.turns
     assert queue is None or not queue._turns._levels
+
+
+class SlowToHandOver(TimedEngine):
+    """The scheduler takes 0.2 ms for each prompt that ends, and 20 ns a logprob."""
+
+    def execute(self, scheduled):
+        output = super().execute(scheduled)
+        for req_id in scheduled.num_scheduled_tokens:
+            request = self.scheduler.requests[req_id]
+            top_k = request.sampling_params.prompt_logprobs
+            if top_k is not None and not request.is_prefill_chunk:
+                self.seconds[-1] += 2e-4 + 2e-8 * request.num_tokens * (1 + top_k)
+        return output
+
+
+@pytest.mark.parametrize("shape", ["every prefix", "many endings"])
+def test_the_time_to_hand_over_reused_rows_counts_against_the_target(shape):
+    engine, stem = (
+        SlowToHandOver(TARGET, max_num_seqs=256, **OPTIONS),
+        random_tokens(3000),
+    )
+    add_call(engine, "chat", 1, 8, plain(1000))
+    engine.step()
+    for n in range(500):
+        prompt = [*stem[: n + 1], 5] if shape == "every prefix" else [*stem, 10 + n, 5]
+        engine.add(str(n), prompt, scoring(20), "call")
+    while len(engine.finished) < 500:
+        engine.step()
+    assert max(engine.seconds) <= 1.1 * 0.05
