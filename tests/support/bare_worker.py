@@ -10,6 +10,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from admission.controller.plan import StepReport
 from admission.engine.messages import REPORT_KEY, column_key, plan_in
+from admission.engine.versions import IS_0_35
 
 NEW_TOKEN, WRONG_TOKEN = 9, 8
 # Its embedding is NaN, which masked attention spreads over its whole chunk.
@@ -102,6 +103,8 @@ class BareWorker:
                 continue
             if saved := self.checkpoints.get(group.kv_cache_group_id, {}).get(req_id):
                 self._kv[saved[1]] = slots[saved[0] - 1]
+            if IS_0_35 and (saved := group._checkpoints.get(req_id)):
+                self._kv[table[saved[1]]] = slots[saved[0] - start - 1]
             if start >= len(prompt) - 1:  # drafts may cross the end of a block
                 self._kv[table[start // self._size]] = slots[
                     : -start % self._size or self._size
