@@ -171,8 +171,13 @@ class Scheduler(VllmScheduler):
         if pause_state != PauseState.PAUSED_NEW:
             self._parking.end_pause()
             return
-        queues = self.waiting, self.kv_holding_waiting
-        for request in self._parking.drain(self._limits.max_requests, *queues):
+        sheets = {r: s for r in self.waiting if (s := self._sheet_of(r.request_id))}
+        # vLLM's scan stops at a request whose borrowed state is still being computed.
+        is_stopped = any(s.loan and s.loan.position for s in sheets.values())
+        behind, most = sheets if is_stopped else (), self._limits.max_requests
+        for request in self._parking.drain(
+            behind, most, self.waiting, self.kv_holding_waiting
+        ):
             if sheet := self._sheet_of(request.request_id):
                 sheet.may_wait = False
 

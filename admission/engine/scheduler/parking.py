@@ -52,14 +52,18 @@ class Parking:
             self._hold(waiting, holding)
 
     def drain(
-        self, most_requests: int, waiting: RequestQueue, holding: RequestQueue
+        self,
+        others: Iterable[Request],
+        most_requests: int,
+        waiting: RequestQueue,
+        holding: RequestQueue,
     ) -> list[Request]:
         """A pause lets running requests finish. In stock, these would be running.
 
         They go to the one queue that vLLM still serves, that of holders of KV blocks.
         """
-        held_back = [*self._woken.values(), *self._parked.values()]
-        held_back.sort(key=lambda request: request.arrival_time)
+        each = dict.fromkeys([*self._woken.values(), *self._parked.values(), *others])
+        held_back = sorted(each, key=lambda request: request.arrival_time)
         for request in held_back[:most_requests]:
             self._draining[request.request_id] = request
         self._hold(waiting, holding)
