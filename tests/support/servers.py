@@ -60,7 +60,7 @@ def _serve(argv, environ, log_path):
     os.environ.update(environ)
     sys.argv = argv
     gc.freeze()  # start-up collects several times
-    with mock.patch("admission.engine.seal.is_known_program", lambda: True):
+    with mock.patch("admission.engine.seal.is_known_program", return_value=True):
         main()
 
 
