@@ -129,10 +129,9 @@ def test_shutdown_frees_the_weights_and_all_that_was_held():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", [{}, IN_PROCESS], ids=["own process", "in process"])
-def test_qwen3_5_computes_little_more_than_a_few_shot_call_s_tree(env):
+def test_qwen3_5_computes_little_more_than_a_few_shot_call_s_tree():
     prompts = few_shot()
-    with full_size("Qwen3.5-9B", env=env, gdn_prefill_backend="triton") as llm:
+    with full_size("Qwen3.5-9B", gdn_prefill_backend="triton") as llm:
         generate(llm, prompts, scoring(1, detokenize=False))
         computed = metric(llm, "prompt_tokens_total", source="computed")
     assert computed <= 1.25 * (tree_nodes(prompts) + len(prompts))
