@@ -133,10 +133,11 @@ def test_a_fixed_model_reuses_across_calls_in_any_program(models):
 
 STEERING_SCRIPT = """
 import sys, torch, vllm
-from vllm.model_executor.models.llama import LlamaMLP
 
-strength, forward = torch.zeros(()).share_memory_(), LlamaMLP.forward
-LlamaMLP.forward = lambda self, x: forward(self, x) + strength
+strength = torch.zeros(()).share_memory_()
+torch.nn.modules.module.register_module_forward_hook(
+    lambda module, _, out: out + strength if "MLP" in type(module).__name__ else None
+)
 llm = vllm.LLM(sys.argv[1], dtype="float32", scheduler_cls="admission.Scheduler")
 
 

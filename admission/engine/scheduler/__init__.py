@@ -180,6 +180,8 @@ class Scheduler(VllmScheduler):
         ):
             if sheet := self._sheet_of(request.request_id):
                 sheet.may_wait = False
+        for request in self.waiting:  # or memory is kept for one that cannot run
+            self.controller.end_wait(request.request_id)
 
     # A step is scheduled.
 
@@ -294,7 +296,8 @@ class Scheduler(VllmScheduler):
             self._end_scan()
         if cutter and cutter.is_deferred:
             self._pass_over()
-            if self._time.turns is not None:  # it is first in turn: nobody passes it
+            # It is first in turn, so nobody passes it. A pause has no turns.
+            if self._time.turns is not None and not self._parking.is_draining(request):
                 self._end_scan()
         sheet = None if self._is_plain else self._sheet_of(request.request_id)
         if sheet and num_tokens:

@@ -65,10 +65,12 @@ class Recovery:
             spoiled |= self._kv.block_ids(request := self._requests[req_id])
             if sheet.has_borrowed:
                 self._start_over(request)
-                sheet.may_borrow = False
             else:
                 at_fault.add(req_id)
-        self._distrust(spoiled, spared=at_fault)
+            # If it is preempted, it computes its KV again with no rows to give it away.
+            sheet.may_borrow, sheet.prompt.scope = False, None
+        # A copy of a spoiled block shares no id with it, and need not reach a row.
+        self._distrust(spoiled | self._recall_loans(), spared=at_fault)
 
     def after_lost_kv(self, now: int, lost_runs: Iterable[Run] = ()) -> None:
         """Steps may have read KV that a lost step or a connector never wrote."""
@@ -77,14 +79,20 @@ class Recovery:
         for run in lost_runs:
             run.has_failed = True
             spoiled |= _blocks_of(run)
+        self._distrust(spoiled | self._recall_loans())
+
+    def _recall_loans(self) -> set[int]:
+        """All that have borrowed, or lack rows, start over. Gives their blocks."""
+        blocks: set[int] = set()
         for req_id, request in self._requests.items():
-            sheet = self._controller.sheet_of(req_id)
-            if sheet and (
-                sheet.has_borrowed or any(p.run.has_failed for p in sheet.pieces)
-            ):
-                spoiled |= self._kv.block_ids(request)
+            if (sheet := self._controller.sheet_of(req_id)) is None:
+                continue
+            if sheet.has_borrowed or any(p.run.has_failed for p in sheet.pieces):
+                blocks |= self._kv.block_ids(request)
                 self._start_over(request)
-        self._distrust(spoiled)
+            elif sheet.loan:
+                self._lender.stop(sheet)
+        return blocks
 
     def _distrust(self, spoiled: set[int], spared: Iterable[str] = ()) -> None:
         """These blocks leave vLLM's cache, with all that was computed on them."""
