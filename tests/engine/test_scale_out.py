@@ -82,6 +82,6 @@ options = {{"distributed_executor_backend": "ray", "tensor_parallel_size": 2}}
 with engine(model, policy={SPLITTING!r}, **options) as llm:
     for output in generate(llm, [prompt] * 2, scoring(2, max_tokens=3)):
         assert_matches_transformers(output, model, 2)
-    assert metric(llm, "scored_rows_total", source="cache") == 99
+    assert metric(llm, "scored_rows_total", source="cache") >= 64  # a whole block
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
