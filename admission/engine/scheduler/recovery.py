@@ -60,6 +60,8 @@ class Recovery:
         for req_id, run in runs.items():
             spoiled |= _blocks_of(run)
             sheet = self._controller.sheet_of(req_id)
+            if sheet:  # nor lend: after a preemption, no row would give the NaN away
+                sheet.may_borrow, sheet.prompt.scope = False, None
             if not (sheet and sheet.run is run):
                 continue
             spoiled |= self._kv.block_ids(request := self._requests[req_id])
@@ -67,8 +69,6 @@ class Recovery:
                 self._start_over(request)
             else:
                 at_fault.add(req_id)
-            # If it is preempted, it computes its KV again with no rows to give it away.
-            sheet.may_borrow, sheet.prompt.scope = False, None
         # A copy of a spoiled block shares no id with it, and need not reach a row.
         self._distrust(spoiled | self._recall_loans(), spared=at_fault)
 
