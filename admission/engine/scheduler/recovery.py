@@ -55,12 +55,12 @@ class Recovery:
 
         A request that has borrowed nothing keeps its NaN. The others go again, alone.
         """
-        self._lender.tree.clear()  # or each borrower would have to be redone
+        self._lender.tree.clear()  # or later requests would borrow it too
         spoiled, at_fault = set(), set()
         for req_id, run in runs.items():
             spoiled |= _blocks_of(run)
             sheet = self._controller.sheet_of(req_id)
-            if sheet:  # nor lend: after a preemption, no row would give the NaN away
+            if sheet:  # It must not lend either: once preempted, no row shows its NaN.
                 sheet.may_borrow, sheet.prompt.scope = False, None
             if not (sheet and sheet.run is run):
                 continue

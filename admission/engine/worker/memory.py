@@ -21,7 +21,7 @@ logger = logging.getLogger("vllm.admission")
 
 _SLEEP_TAGS = frozenset({"weights", "kv_cache"})
 # A forward pass leaves gaps between its tensors, so torch needs more than their peak.
-# Steps of a 32B model fail in 1.2 times the peak, and fit in 1.3 times.
+# A 32B model's allocations, replayed, fail in 1.2 times the peak and fit in 1.3 times.
 PEAK_WITH_GAPS = 1.4
 
 
