@@ -85,6 +85,49 @@ async def beside_chat(client: httpx.AsyncClient, flood: str, steps: int) -> Meas
     return Measured(float(np.quantile(gaps, 0.99)), float(rate))
 
 
+def every_prefix() -> dict[str, Any]:
+    document = prompt(1000)
+    prompts = [[*document[:end], 5] for end in range(1, 1001)]
+    return {"prompts": prompts, "start": [len(ids) - 1 for ids in prompts]}
+
+
+def many_endings() -> dict[str, Any]:
+    stem = prompt(3000)
+    return {"prompts": [stem + prompt(2) for _ in range(500)], "top_k": 20}
+
+
+# Calls that are nearly all reuse, so that their time is the scheduler's own.
+SHARING_CALLS = {"1,000 prefixes": every_prefix, "500 endings": many_endings}
+
+
+async def beside_one_call(client: httpx.AsyncClient, body: dict[str, Any]) -> Measured:
+    """The streams' gaps for as long as one call to the array route takes."""
+    content, has_learnt = json.dumps(body), asyncio.Event()
+    streams: list[list[float]] = [[] for _ in range(STREAMS)]
+
+    async def chat(times: list[float]) -> None:
+        options = {"max_tokens": 4000, "ignore_eos": True}
+        async for _ in events(client, prompt=prompt(8), **options):
+            times.append(time.perf_counter())
+            if len(times) == LEARNING_STEPS:
+                has_learnt.set()
+
+    chats = [asyncio.create_task(chat(times)) for times in streams]
+    await has_learnt.wait()
+    start, headers = time.perf_counter(), {"content-type": "application/json"}
+    options = {"content": content, "headers": headers}
+    async with client.stream("POST", "/v1/prompt_scores", **options) as reply:
+        async for _ in reply.raise_for_status().aiter_raw():
+            pass
+    seconds = time.perf_counter() - start
+    for task in chats:
+        task.cancel()
+    await asyncio.wait(chats)
+    gaps = np.concatenate([np.diff(times[LEARNING_STEPS:]) for times in streams])
+    tokens = sum(map(len, body["prompts"]))
+    return Measured(float(np.quantile(gaps, 0.99)), tokens / seconds)
+
+
 async def steps_behind_a_batch(client: httpx.AsyncClient, step_tokens: int) -> float:
     """A 200-token call's time, in steps of another caller's 16 long prompts."""
     prompts = [prompt(2 * step_tokens) for _ in range(16)]

@@ -18,7 +18,7 @@ import psutil
 
 from admission.latency.time_budget import TimeBudget
 from benchmarks import chat_traffic, simulation
-from benchmarks.chat_traffic import beside_chat, complete, prompt
+from benchmarks.chat_traffic import beside_chat, beside_one_call, complete, prompt
 from benchmarks.harness import Report, Row, Samples, argument_parser
 from benchmarks.simulation import best_fixed_rate
 from tests.support import Server, model_folder, server
@@ -33,6 +33,7 @@ SERVED = {
     "large": (384, 5, (0.045, 0.065, 0.09), (32, 64, 112, 192)),
 }
 STEP_TOKENS = 1024
+SHARING_TARGET = 0.05
 
 # By title: the runs with fixed limits, and the runs with targets.
 Curves = dict[str, tuple[Sequence[Any], Sequence[Any]]]
@@ -109,6 +110,14 @@ async def served(
     curves[name] = fixed, [run for runs in paced.values() for run in runs]
 
 
+async def sharing(report: Report, running: Server, rounds: int) -> None:
+    set_policy(running, f"latency: {{max_token_gap: {SHARING_TARGET}}}")
+    async with client_of(running) as client:
+        for name, body in chat_traffic.SHARING_CALLS.items():
+            runs = [await beside_one_call(client, body()) for _ in range(rounds)]
+            add_gap(report, f"server, beside {name}", runs, SHARING_TARGET)
+
+
 async def nobody_decoding(report: Report, running: Server) -> None:
     seconds: dict[str, list[float]] = {"0.03": [], "null": []}
     async with client_of(running) as client:
@@ -181,7 +190,8 @@ def plot(curves: Curves, path: Path) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, rounds=1, parts=("simulated", *SERVED, "turns"))
+    parts = "simulated", *SERVED, "sharing", "turns"
+    parser = argument_parser(__doc__, rounds=1, parts=parts)
     parser.add_argument("--steps", type=int, default=100, help="of each served case")
     args = parser.parse_args()
     report, curves = Report("latency"), Curves()
@@ -189,10 +199,13 @@ def main() -> None:
         simulated(report, curves, max(args.rounds, 3))
     for size in SERVED:
         has_turns = size == "small" and "turns" in args.parts
-        if size in args.parts or has_turns:
+        has_sharing = size == "small" and "sharing" in args.parts
+        if size in args.parts or has_turns or has_sharing:
             with serve(size) as running:
                 if size in args.parts:
                     asyncio.run(served(report, curves, size, running, args))
+                if has_sharing:
+                    asyncio.run(sharing(report, running, max(args.rounds, 3)))
                 if has_turns:
                     asyncio.run(nobody_decoding(report, running))
                     asyncio.run(turns(report, running, max(args.rounds, 3)))

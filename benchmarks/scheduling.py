@@ -56,17 +56,18 @@ def queued(count: int, policy: str = "", siblings: int = 4) -> float:
     return engine.seconds / count * 1e6
 
 
-def prefixes(count: int, plugin: bool = True, order: int = 1) -> float:
+def prefixes(count: int, order: int = 1) -> float:
     """Nanoseconds for each token sent, with one token scored after every prefix."""
-    engine, document = long_engine(count, plugin=plugin), random_tokens(count)
+    engine, document = long_engine(count), random_tokens(count)
     for end in range(1, count + 1)[::order]:
-        engine.add(str(end), [*document[:end], 5], scoring(1), "call")
+        params = scoring(1, prompt_logprob_start=end - 1)
+        engine.add(str(end), [*document[:end], 5], params, "call")
     engine.run(most_steps=10 * count)
     return engine.seconds / (count * (count + 3) / 2) * 1e9
 
 
-def long_engine(tokens: int, **options: Any) -> CountingEngine:
-    engine = CountingEngine(max_model_len=4096, **options)
+def long_engine(tokens: int) -> CountingEngine:
+    engine = CountingEngine(max_model_len=4096)
     scheduler = engine.scheduler
     scheduler.max_model_len = scheduler.kv_cache_manager.max_model_len = 2 * tokens
     return engine
@@ -113,9 +114,9 @@ def main() -> None:
         ),
         *(
             (
-                f"3,200 prefixes, {name} first",
-                partial(prefixes, 3200, order=order),
-                "1,000, with a tenth of the tokens",
+                f"10,000 prefixes, {name} first",
+                partial(prefixes, 10_000, order=order),
+                "1,000",
                 partial(prefixes, 1000, order=order),
                 "ns a token",
             )

@@ -148,7 +148,7 @@ class Lender:
         # Others that are here probably save about as much, and share a step's cost.
         step_cost = self.step_tokens / max(num_requests, sheet.call.num_prompts)
         planner = Planner(self.ledger, sheet, self.too_old(sheet), now, step_cost)
-        path = [] if prompt.scope is None else self.tree.path(prompt)
+        path = {} if prompt.scope is None else self.tree.path(prompt)
         pieces = planner.rows(path) if sheet.may_borrow else []
         # vLLM computes the last token of every prompt, for its first new token.
         limit = pieces[-1].end if pieces else sheet.next_row
@@ -162,7 +162,7 @@ class Lender:
         if sheet.arrival and sheet.may_wait:
             partings = self._arrivals.partings(prompt, sheet.arrival, start.position)
             # Where it parts from an earlier prompt, later ones may part too.
-            partings[min(limit, path[-1][1]) if path else 0] += 1
+            partings[min(limit, max(path.values(), default=0))] += 1
             run.forks = dict.fromkeys(self._forks(sheet, partings, start, step_cost))
         if self._only_foresees:
             sheet.loan, sheet.would_skip = Loan(run), start.position

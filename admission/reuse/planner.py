@@ -39,7 +39,7 @@ class Planner(NamedTuple):
         """Its next rows, for as far as others have or plan them without a gap."""
         pieces: list[Piece] = []
         prompt, row, last = self.sheet.prompt, self.sheet.next_row, None
-        for node, path_end in path:
+        for node, path_end in path.items():
             if path_end <= row:
                 continue
             if (run := node.scores) is None or run.first_row > row:
@@ -62,7 +62,7 @@ class Planner(NamedTuple):
     def start(self, path: Path, limit: int) -> Start:
         """The place up to `limit` that saves most, less the cost of waiting for it."""
         best, most_saved, last = Start(), 0.0, None
-        for node, path_end in reversed(path):
+        for node, path_end in reversed(path.items()):
             if (end := min(path_end, limit)) <= most_saved:
                 break
             if (run := node.kv) is last or run.step <= self.too_old:

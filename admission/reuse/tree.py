@@ -24,8 +24,9 @@ class Node:
     scores: Run | None = None
 
 
-# The nodes that a prompt enters, each with the row where it leaves.
-Path = list[tuple[Node, int]]
+# The nodes that a prompt enters, in order, each with the row where it leaves. A list
+# of pairs would set off the garbage collector, which walks every queued prompt.
+Path = dict[Node, int]
 
 
 class ScoreTree:
@@ -43,13 +44,13 @@ class ScoreTree:
         self._node_ids = itertools.count()
 
     def path(self, prompt: Prompt) -> Path:
-        path: Path = []
+        path: Path = {}
         find, key_at, end_row = self._nodes.get, prompt.keys.item, prompt.end_row
         node = find(_root_key(prompt))
         while node:
             # The first target is in the key, so one row needs no comparing.
             row = node.end if node.end - node.start == 1 else _parting_row(node, prompt)
-            path.append((node, row))
+            path[node] = row
             if row < node.end or row == end_row:
                 break
             node = find((node.node_id, key_at(row + 1)))
@@ -59,7 +60,7 @@ class ScoreTree:
         """Point at the run for its KV from `kv_start` on, and any scores it lends."""
         prompt, nodes = run.prompt, []
         first_own = min(kv_start, run.first_row)
-        for node, end in path:
+        for node, end in path.items():
             if end <= first_own and end == node.end:
                 nodes.append(node)
                 continue

@@ -64,10 +64,8 @@ class Recovery:
                 sheet.may_borrow, sheet.prompt.scope = False, None
             if not (sheet and sheet.run is run):
                 continue
-            spoiled |= self._kv.block_ids(request := self._requests[req_id])
-            if sheet.has_borrowed:
-                self._start_over(request)
-            else:
+            spoiled |= self._kv.block_ids(self._requests[req_id])
+            if not sheet.has_borrowed:
                 at_fault.add(req_id)
         # A copy of a spoiled block shares no id with it, and need not reach a row.
         self._distrust(spoiled | self._recall_loans(), spared=at_fault)
