@@ -6,7 +6,7 @@ define run_tests
 	$(1)/python -m tests.phantom pytest -rfEs tests/gpu $(2)
 endef
 
-.PHONY: demo test test-all test-previous lint bench
+.PHONY: demo test test-all test-previous lint bench upgrade
 
 demo: .venv/installed
 	$(BIN)/admission demo
@@ -30,6 +30,9 @@ lint: .venv/installed
 bench: .venv/installed
 	uv pip install --python $(BIN)/python --compile-bytecode -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+upgrade: .venv/installed
+	$(BIN)/python tools/upgrade.py $(VLLM)
 
 # Without compiled bytecode, each engine takes much longer to start.
 .venv/installed: pyproject.toml

@@ -8,7 +8,7 @@ from typing import Any
 
 _MODULES = {
     "Scheduler": "admission.engine.scheduler",
-    "read_metrics": "admission.engine.stats",
+    "read_metrics": "admission.engine.frontend.front_end",
     "prompt_scores": "admission.engine.frontend.scores.api",
     "prompt_scores_async": "admission.engine.frontend.scores.api",
 }

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from admission.latency.time_budget import Chunk, TimeBudget
+from admission.latency.time_budget import Cut, TimeBudget
 from admission.latency.work import Work, decode_work
 
 MAX_STEP_TOKENS = 8192
@@ -105,21 +105,21 @@ def simulate(
         decodes = work = decode_work(STREAMS, STREAMS * (100 + step))
         allowance = None if isinstance(limit, int) else limit.allowance(decodes)
         room = limit if isinstance(limit, int) else MAX_STEP_TOKENS - STREAMS
-        chunks = []
+        cuts = []
         while True:
-            chunk = Chunk(position, min(flood.length - position, room), rows, 1)
+            cut = Cut(position, min(flood.length - position, room), rows, 1)
             if allowance and room:
-                granted = allowance.tokens_for(chunk)
-                allowance.grant(chunk, granted, granted < chunk.num_tokens)
-                chunk = chunk._replace(num_tokens=granted)
-            if not chunk.num_tokens:
+                granted = allowance.tokens_for(cut)
+                allowance.grant(cut, granted, granted < cut.num_tokens)
+                cut = cut._replace(num_tokens=granted)
+            if not cut.num_tokens:
                 break
-            chunks.append(chunk)
-            work = work.plus(chunk.work(chunk.num_tokens))
-            room -= chunk.num_tokens
-            position = (position + chunk.num_tokens) % flood.length
+            cuts.append(cut)
+            work = work.plus(cut.work(cut.num_tokens))
+            room -= cut.num_tokens
+            position = (position + cut.num_tokens) % flood.length
         if not isinstance(limit, int):
-            limit.launch(step, decodes, chunks)
+            limit.launch(step, decodes, cuts)
 
         factor = slowdown(step) * noise.lognormvariate(0, device.noise)
         device_free_at = max(device_free_at, now) + factor * device.device_seconds(work)

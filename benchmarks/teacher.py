@@ -9,6 +9,7 @@ import json
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ import psutil
 import safetensors.numpy
 
 import admission
+from admission.engine.frontend.scores.arguments import MAX_PROMPTS
 from benchmarks.harness import Report, Row, Samples, argument_parser, interleave
 from tests.support import FLAG, MIB, Server, guarded, model_folder, scoring, server
 from tests.support.engines import OWN_PROCESS
@@ -111,7 +113,7 @@ def offline(report: Report, rounds: int) -> None:
             report.add(Row(case, taken["ours"], "flat_logprobs", taken["flat"]))
 
 
-def watched(running: Server, shape: tuple[int, int]) -> dict[str, float]:
+def watched(running: Server, shape: tuple[int, int], top_k: int = 20) -> dict[str, Any]:
     """One call's time, the API server's growth, and the slowest /health meanwhile."""
     process, done = psutil.Process(running.pid), threading.Event()
     delays, sizes = [0.0], [process.memory_info().rss]
@@ -121,18 +123,23 @@ def watched(running: Server, shape: tuple[int, int]) -> dict[str, float]:
             delays.append(_client.get(f"{running.url}/health").elapsed.total_seconds())
             sizes.append(process.memory_info().rss)
 
-    prompts, watcher = fresh(*shape), threading.Thread(target=watch)
+    # Written beforehand, or this process would be the one to hold /health up.
+    body = json.dumps({"prompts": fresh(*shape), "top_k": top_k})
+    headers, watcher = (
+        {"content-type": "application/json"},
+        threading.Thread(target=watch),
+    )
     watcher.start()
     start = time.perf_counter()
     try:
-        size = by_arrays(running, prompts, 20)
+        reply = _client.post(running.url + ROUTE, content=body, headers=headers)
     finally:
         done.set()
         watcher.join()
     return {
         "seconds": time.perf_counter() - start,
         "growth": (max(sizes) - sizes[0]) / MIB,
-        "result": size / MIB,
+        "result": len(reply.raise_for_status().content) / MIB,
         "health": max(delays),
     }
 
@@ -165,7 +172,27 @@ def scale(report: Report, rounds: int) -> None:
                 report.add(Row(f"{case}, {what}", ours, name, baseline, unit))
 
 
-PARTS = {"http": http, "offline": offline, "scale": scale}
+def limit(report: Report, rounds: int) -> None:
+    """The most prompts that a call may have. One round, as it takes minutes."""
+    with server(model_folder("llama"), FLAG) as running, ThreadPoolExecutor() as pool:
+        by_arrays(running, fresh(100, 2), 0)
+        call, charged = pool.submit(watched, running, (MAX_PROMPTS, 2), 0), 0.0
+        while not (charged or call.done()):
+            time.sleep(1)
+            charged = running.metric("admission_host_bytes") / MIB
+        taken = {name: Samples([value]) for name, value in call.result().items()}
+    case = f"{MAX_PROMPTS:,} prompts of 2 tokens"
+    report.add(
+        Row(
+            f"{case}, memory", taken["growth"], "the charge", Samples([charged]), " MiB"
+        )
+    )
+    report.add(
+        Row(f"{case}, slowest /health", taken["health"], "the limit", Samples([0.1]))
+    )
+
+
+PARTS = {"http": http, "offline": offline, "scale": scale, "limit": limit}
 
 if __name__ == "__main__":
     args = argument_parser(__doc__, rounds=3, parts=list(PARTS)).parse_args()

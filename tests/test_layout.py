@@ -13,6 +13,7 @@ ALLOWED = {
     "vllm": ("engine", "testbed", "cli.demo", "cli.engines"),
     "torch": ("engine", "testbed", "scoring", "headroom"),
     "admission.engine": ("engine", "__init__"),
+    "admission.engine.frontend": ("engine.frontend", "engine.plugin"),
     "admission.testbed": ("testbed", "cli.demo_engine"),
     "admission.cli": ("cli",),
     "admission.scoring": ("scoring", "engine"),
@@ -40,6 +41,8 @@ def test_imports_point_one_way(path):
         imported = f"{module}.{name}"
         for package, importers in ALLOWED.items():
             assert not is_within(imported, package) or is_within(part, *importers)
+        if is_within(part, "engine.frontend.gate") and ".frontend." in imported:
+            assert is_within(imported, "admission.engine.frontend.gate")
         if is_within(part, "testbed") and is_within(imported, "admission"):
             assert is_within(imported, "admission.testbed", "admission.policy.sizes")
 

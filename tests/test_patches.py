@@ -1,44 +1,35 @@
 """All that the plugin takes from vLLM. A new release fails here first."""
 
 import ast
-import collections
+import json
+import pickle
 import pkgutil
-import re
+import shutil
+from pathlib import Path
+from unittest import mock
 
-import numpy as np
 import pytest
-import torch
+import vllm
 from vllm.v1.core.sched.scheduler import Scheduler
 
 import admission
-from admission.engine import patches
-from admission.engine.attributes import ATTRIBUTES
-from admission.engine.patches import PATCHES
-from tests.test_layout import ROOT, SOURCES, imports_of, is_within
+from admission.engine import activation, bodies, patches, worker
+from admission.engine.patches import OVERRIDES, PATCHES, WRAPS
+from admission.engine.versions import SUPPORTED
+from tests.test_layout import ROOT, imports_of, is_within
+from tools import upgrade
 
 ADAPTERS = sorted((ROOT / "admission/engine").rglob("*.py"))
-PATCHED = {name for functions in PATCHES.values() for name in functions}
-LIBRARY_TYPES = [
-    *(dict, list, str, set, bytes, int, collections.deque, re.Pattern),
-    *(np.ndarray, torch.Tensor, torch.nn.Module(), torch.Generator),
-]
-# Of library objects that the list above lacks, and of what vLLM only returns.
-OTHER_NAMES = """_replace add_route args co_names convert_ids_to_tokens done exception
-expanduser expired info is_restored model_dump model_fields module
-openai_serving_completion openai_serving_responses post put_nowait reschedule
-elapsed_time query record run_in_executor state wait warning warning_once"""
-# Read only on the releases that have them.
-NEW_NAMES = """is_block_unmaterialized is_supported prefill_chunk_alignment
-prefill_kv_stopped reserve_workspace"""
+INSTALLED = Path(vllm.__file__).parent
+RECORD = json.loads(bodies.RECORD.read_text())
 
 
-def nodes_of(paths):
-    return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+def names_in(table):
+    return sorted(name for functions in table.values() for name in functions)
 
 
 def test_vllm_is_as_the_tables_say():
-    owners = {**PATCHES, **ATTRIBUTES}
-    assert [found for owner in owners for found in patches.differences(owner)] == []
+    assert [found for owner in PATCHES for found in patches.differences(owner)] == []
 
 
 def test_vllm_has_every_name_that_we_import():
@@ -48,51 +39,29 @@ def test_vllm_has_every_name_that_we_import():
                 assert pkgutil.resolve_name(f"{module}.{name}") is not None
 
 
-def test_the_table_has_every_patch():
-    wrapped = {
+def test_the_table_has_every_wrap():
+    wrapped = [
         node.args[1].value
-        for node in nodes_of(ADAPTERS)
-        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "wrap"
-    }
-    ours = vars(admission.Scheduler)
-    overridden = {n for n in ours if callable(ours[n]) and n in vars(Scheduler)}
-    replaced = PATCHES["v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker"]
-    # The heartbeat wraps `get` on a queue of the standard library's.
-    made = (wrapped | overridden | {*replaced}) - {"get"}
-    assert made - PATCHED == set()
-    assert PATCHED - made <= {"_plan_encoder_inputs", "_clip_prefill_chunk_end"}
+        for path in ADAPTERS
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("wrap")
+        if len(node.args) == 2
+    ]
+    # Observe mode wraps what enforce mode overrides.
+    wrapped.remove("compute_prompt_token_id_logprobs")
+    assert sorted(wrapped) == names_in(WRAPS)
 
 
-def test_the_table_has_every_attribute_that_we_use():
-    known = {name for kind in LIBRARY_TYPES for name in dir(kind)} | PATCHED
-    known |= {
-        name
-        for names in [OTHER_NAMES, NEW_NAMES, *ATTRIBUTES.values()]
-        for name in names.split()
-    }
-    libraries = set()
-    for node in nodes_of(path for path in SOURCES if "testbed" not in path.parts):
-        match node:
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                known.add(node.name)
-            case ast.AnnAssign(ast.Name(name)) | ast.Assign([ast.Name(name)]) if (
-                name.isupper() or isinstance(node, ast.AnnAssign)
-            ):
-                known.add(name)
-            case ast.Attribute(ast.Name("self"), name, ast.Store()):
-                known.add(name)
-            case ast.Import():
-                libraries |= {alias.asname or alias.name for alias in node.names}
-            case ast.ImportFrom() if not is_within(node.module, "vllm"):
-                libraries |= {alias.asname or alias.name for alias in node.names}
-    used = {
-        node.attr
-        for node in nodes_of(ADAPTERS)
-        if isinstance(node, ast.Attribute)
-        and ast.unparse(node).partition(".")[0] not in libraries
-        and not node.attr.startswith(("__", "admission_"))
-    }
-    assert " ".join(sorted(used - known)) == ""
+def test_the_table_has_every_override():
+    pkgutil.resolve_name("admission.testbed.worker")  # it must come first
+    from admission.engine.worker import prompt_scorer, subclasses
+
+    ours = admission.Scheduler, subclasses.Worker, subclasses.Runner
+    for owner, cls in zip(OVERRIDES, (*ours, prompt_scorer.PromptScorer), strict=True):
+        theirs = pkgutil.resolve_name(f"vllm.{owner}")
+        names = [name for name, value in vars(cls).items() if callable(value)]
+        overridden = {n for n in names if hasattr(theirs, n) and "__" not in n}
+        assert overridden == set(OVERRIDES[owner])
 
 
 @pytest.mark.parametrize(
@@ -106,10 +75,6 @@ def test_the_table_has_every_attribute_that_we_use():
             lambda patch: patch.setattr(Scheduler, "add_request", lambda self, a, b: 0),
             r"add_request takes \(a, b\), not \(request\)",
         ),
-        (
-            lambda patch: patch.setitem(ATTRIBUTES, "v1.request:Request", "nothing"),
-            "Request.nothing is gone",
-        ),
     ],
 )
 def test_a_difference_stops_start_up_and_is_named(monkeypatch, change, complaint):
@@ -117,3 +82,45 @@ def test_a_difference_stops_start_up_and_is_named(monkeypatch, change, complaint
     change(monkeypatch)
     with pytest.raises(RuntimeError, match=complaint):
         patches.check()
+
+
+def test_the_record_is_of_this_vllm_and_has_every_name():
+    assert tuple(RECORD) == SUPPORTED
+    assert RECORD[vllm.__version__.rpartition(".")[0]] == upgrade.record_of(INSTALLED)
+    for file, names in upgrade.names_by_file().items():
+        assert names <= {name for files in RECORD.values() for name in files[file]}
+
+
+def test_a_changed_body_is_named_and_shown(tmp_path):
+    for file in upgrade.names_by_file():
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(INSTALLED / file, tmp_path / file)
+    pool = tmp_path / "v1/core/block_pool.py"
+    pool.write_text("# A line above every function.\n" + pool.read_text())
+    assert bodies.unknown(tmp_path) == upgrade.diffs(INSTALLED, tmp_path) == []
+
+    name = "BlockPool.evict_blocks"
+    old = bodies.sources(pool.read_text(), [name])[name]
+    pool.write_text(pool.read_text().replace(old, old + "        surprise()\n"))
+    assert bodies.unknown(tmp_path) == [name]
+    (diff,) = upgrade.diffs(INSTALLED, tmp_path)
+    assert name in diff
+    assert "\n+        surprise()" in diff
+
+
+def test_start_up_warns_of_a_body_that_it_does_not_know(models, monkeypatch):
+    monkeypatch.setattr(bodies, "unknown", lambda: ["Scheduler.schedule"])
+    arguments = vllm.EngineArgs(
+        str(models("llama")), scheduler_cls="admission.Scheduler"
+    )
+    monkeypatch.setattr(activation.logger, "warning", warn := mock.Mock())
+    arguments.create_engine_config()
+    message, names = warn.call_args.args
+    assert "in Scheduler.schedule; run `admission verify`" in message % names
+
+
+def test_our_worker_passes_for_the_one_that_it_extends():
+    stock = "vllm.v1.worker.gpu_worker.Worker"
+    name = pickle.loads(pickle.dumps(worker.name_on_top_of(stock)))
+    assert name in ("auto", stock)  # as vLLM's CUDA checkpoint executor asks
+    assert worker.name_on_top_of("theirs.Worker") not in ("auto", stock)

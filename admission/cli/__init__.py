@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from admission.cli import check, demo, plan, verify
-from admission.cli.errors import CommandError
+from admission.cli.console import CommandError
 from admission.policy import PolicyError
 
 COMMANDS = (verify, demo, plan, check)

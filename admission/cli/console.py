@@ -1,4 +1,4 @@
-"""What a command that starts engines shows: progress and a table, not vLLM's log."""
+"""What a command shows: progress, a table or an error, and not vLLM's log."""
 
 import os
 import sys
@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from admission.cli.errors import CommandError
-
 Say = Callable[[str], None]
+
+
+class CommandError(Exception):
+    """A command cannot go on. The message is one line that names the cause."""
 
 
 @contextmanager

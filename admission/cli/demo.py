@@ -6,8 +6,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
-from admission.cli.console import print_table, progress
-from admission.cli.errors import CommandError
+from admission.cli.console import CommandError, print_table, progress
 from admission.cli.side import SideError, side
 from admission.policy.sizes import format_size
 

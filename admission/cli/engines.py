@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple, NoReturn
 
 import admission
-from admission.cli.errors import CommandError
+from admission.cli.console import CommandError
 
 FLAG = "admission.Scheduler"
 DEFAULTS = {"max_tokens": 1, "temperature": 0, "detokenize": False, "ignore_eos": True}

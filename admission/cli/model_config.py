@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from admission.cli.errors import CommandError
+from admission.cli.console import CommandError
 
 MAX_CONFIG_BYTES = 16 << 20
 _TEXT_SECTIONS = (

@@ -6,16 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from admission.cli.errors import CommandError
+from admission.cli.console import CommandError
 from admission.cli.model_config import find_size, read_config, size_in
 from admission.controller.budget import RESERVE_BYTES, Budget
 from admission.controller.controller import Controller
-from admission.controller.least import sampled_row_bytes
 from admission.controller.record import Claim, Demand, Record
 from admission.cost.host import host_bytes
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
-from admission.cost.step import Load, Output, Shapes, stock_step_bytes
+from admission.cost.step import (
+    Load,
+    Output,
+    Shapes,
+    sampled_row_bytes,
+    stock_step_bytes,
+)
 from admission.metrics.tally import Tally
 from admission.policy import Policy, load_policy
 from admission.policy.sizes import format_size, parse_size
@@ -120,7 +125,7 @@ def _decide(
     budget = Budget(args.headroom, RESERVE_BYTES[args.device])
     controller = Controller(shapes, policy, budget, Tally(), clock=lambda: 0.0)
     record = Record(Demand(output=Output(top_k)))
-    controller.admit("", record)
+    controller.track("", record)
     if refusal := controller.take_refusals().get(""):
         return {"decisions": ["refuse"], "refusal": refusal.message}
 

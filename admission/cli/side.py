@@ -11,8 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-from admission.cli.console import first_line
-from admission.cli.errors import CommandError
+from admission.cli.console import CommandError, first_line
 
 T = TypeVar("T")
 

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from admission.cli import agreement, engines
-from admission.cli.console import Say, print_table, progress
+from admission.cli.console import CommandError, Say, print_table, progress
 from admission.cli.engines import Facts, Scores
-from admission.cli.errors import CommandError
 from admission.cli.side import Side, SideError, side
 from admission.cli.workloads import seconds_for, usual_workloads
 from admission.policy import load_policy

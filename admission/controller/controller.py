@@ -64,7 +64,7 @@ class Controller:
     def budget_bytes(self) -> float:
         return self.budget.step_bytes(self.policy.memory)
 
-    def admit(self, req_id: str, record: Record) -> None:
+    def track(self, req_id: str, record: Record) -> None:
         """Track a request until `forget`, and refuse it if it could never be served."""
         self.records[req_id] = record
         self._count_demand(record.demand, 1)

@@ -37,9 +37,9 @@ class Call(Protocol):
 
 
 class HostGate:
-    """Admits whole calls while their results fit in host memory.
+    """Lets whole calls in while their results fit in host memory.
 
-    A call that fits is admitted at once, whoever is waiting. It never waits while
+    A call that fits is let in at once, whoever is waiting. It never waits while
     it holds bytes, so calls cannot deadlock. Room that comes free is offered by
     priority (lowest first), then by age.
 
@@ -47,7 +47,7 @@ class HostGate:
     calls and a large one never keep each other out. A budget that the operator set
     is strict: there, a call can wait for as long as smaller ones keep coming.
 
-    In observe mode every call is admitted at once, and the rest is only counted.
+    In observe mode every call is let in at once, and the rest is only counted.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class HostGate:
         return call in self._held
 
     def enter(self, call: Call, now: float) -> None:
-        """Admit, queue or refuse a new call."""
+        """Let in, queue or refuse a new call."""
         call.arrived_at = now
         self._read_machine(now)
         enforcing = self.policy.mode == "enforce"
@@ -88,7 +88,7 @@ class HostGate:
             self._tally.set("waiting_calls", len(self.waiting))
 
     def grow(self, call: Call, now: float) -> None:
-        """Follow an admitted call's `needed_bytes`. It may be refused, never queued."""
+        """Follow a running call's `needed_bytes`. It may be refused, never queued."""
         extra_bytes = call.needed_bytes - self._held[call]
         self._read_machine(now)
         if call.refusal or self._refuse_if_above(call, self._limit_bytes):
@@ -112,14 +112,14 @@ class HostGate:
         if self.holds(call):
             self.held_bytes -= self._held.pop(call)
             self._tally.set("host_bytes", self.held_bytes)
-            self._admit(self.waiting[:MAX_WAITERS_SCANNED], now)
+            self._let_in(self.waiting[:MAX_WAITERS_SCANNED], now)
         elif call in self.waiting:
             self._end_wait(call, now)
 
     def review(self, now: float) -> None:
         """Apply the clock and the current policy to the calls that wait."""
         self._read_machine(now)
-        self._admit(list(self.waiting), now)
+        self._let_in(list(self.waiting), now)
         max_wait = self.policy.queue.max_wait
         for call in list(self.waiting):
             if max_wait is not None and now - call.arrived_at >= max_wait:
@@ -170,7 +170,7 @@ class HostGate:
             total_bytes -= largest_bytes
         return total_bytes <= self._share_bytes
 
-    def _admit(self, waiters: list[Call], now: float) -> None:
+    def _let_in(self, waiters: list[Call], now: float) -> None:
         largest_bytes = self._largest_bytes() if waiters else 0
         for call in waiters:
             if self._fits(call, self.held_bytes, largest_bytes):

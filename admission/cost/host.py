@@ -70,14 +70,11 @@ STACKED = Form(row_bytes=450, entry_bytes=18)
 COMPLETION_JSON = Form(row_bytes=140, entry_bytes=44)
 CHAT_JSON = Form(row_bytes=140, entry_bytes=100)
 TOKENS_JSON = Form(row_bytes=200, entry_bytes=92)
-# A stream from `/v1/responses` ends with events that hold all its rows again.
-RESPONSE_EVENTS = Form(row_bytes=5600, entry_bytes=102)
 
 # Rows that the plugin does not write: vLLM's objects, pydantic's models of them,
 # their dump, and two copies of the text.
 PROMPT_DUMPED = Form(row_bytes=1000, entry_bytes=1100)
 SAMPLED_DUMPED = Form(row_bytes=2800, entry_bytes=1600)
-RESPONSE_EVENTS_DUMPED = Form(row_bytes=5600, entry_bytes=1600)
 
 
 def host_bytes(rows: int, top_k: int, http: bool) -> int:
@@ -88,3 +85,13 @@ def host_bytes(rows: int, top_k: int, http: bool) -> int:
 def engine_host_bytes(rows: int, top_k: int) -> int:
     """The least that any front end needs: the engine's arrays, and its own copy."""
     return 2 * result_bytes(rows, top_k)
+
+
+def prompts_bytes(lengths: list[int], in_flight: int) -> int:
+    """What `prompt_scores` keeps for prompts of these lengths, beside their rows.
+
+    Each has its JSON and an array. One in flight has vLLM's objects and a list of ids.
+    """
+    longest = sorted(lengths, reverse=True)[:in_flight]
+    kept_bytes = 400 * len(lengths) + 20 * sum(lengths)
+    return kept_bytes + 8000 * len(longest) + 44 * sum(longest)

@@ -1,10 +1,10 @@
 """Bytes for the parts of a scoring call: reducing tiles, selecting, and exchanging."""
 
 from admission.cost.tiling import (
+    BAND,
     BLOCK,
     GPU_ALIGNMENT,
     KERNEL_TOP_K,
-    SEGMENT,
     HeadShape,
     Tile,
     eager_rows,
@@ -89,7 +89,7 @@ def shortlist_row_bytes(head: HeadShape, top_k: int) -> tuple[int, int]:
         kept_ids = 4 * top_k if width < head.scanned_columns else 0
         return width * itemsize + kept_ids, choosing
     blocks = width // BLOCK
-    tile_blocks = min(SEGMENT, head.scanned_columns) // BLOCK
+    tile_blocks = min(BAND, head.scanned_columns) // BLOCK
     # Room on both sides of the tile, and each block's maximum and first id.
     kept = 2 * width * itemsize + blocks * (itemsize + 4)
     replacing = blocks * (itemsize + 24) + (blocks + tile_blocks) * (itemsize + 4)

@@ -5,8 +5,8 @@ from functools import lru_cache
 from admission.cost import reductions
 from admission.cost.reductions import KIB, MIB
 from admission.cost.tiling import (
+    BAND,
     MAX_GPU_ROWS,
-    SEGMENT,
     HeadShape,
     padded_rows,
     tile_for,
@@ -62,10 +62,10 @@ def full_speed_rows(head: HeadShape, top_k: int) -> int:
         # Stock's chunk, unless sorting that many rows' top k would dwarf the logits.
         return max(min(STOCK_CHUNK_ROWS, 4 * MIB // max(top_k, 1)), 16)
     if head.device != "cpu":
-        return min(GPU_TILE_BYTES // (SEGMENT * head.itemsize), MAX_GPU_ROWS)
+        return min(GPU_TILE_BYTES // (BAND * head.itemsize), MAX_GPU_ROWS)
     rows = CPU_CHUNK_ROWS
     # The wider k is, the more the time goes to sorting, which gains nothing from rows.
-    tile_row = min(SEGMENT, head.scanned_columns) * head.itemsize
+    tile_row = min(BAND, head.scanned_columns) * head.itemsize
     shortlist_row = sum(reductions.shortlist_row_bytes(head, top_k))
     if shortlist_row > 4 * tile_row:
         rows = max(rows * 4 * tile_row // shortlist_row, rows // 16)
@@ -75,7 +75,7 @@ def full_speed_rows(head: HeadShape, top_k: int) -> int:
 def needed_chunk(head: HeadShape, rows: int, top_k: int, chunk_rows: int) -> int:
     """`chunk_rows`, lowered to what `rows` can make use of."""
     if head.device != "cpu" and not head.needs_whole_rows(top_k):
-        rows *= -(-head.scanned_columns // SEGMENT)  # see `tile_for`
+        rows *= -(-head.scanned_columns // BAND)  # see `tile_for`
     return min(rows, chunk_rows)
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from admission.cost.sampler import (
+    TOP_K,
+    TOP_P,
     SamplerShape,
     Sampling,
     sample_result_bytes,
@@ -90,3 +92,9 @@ def chunk_sizes(rows: int) -> Iterator[int]:
 def largest_chunk(rows: int, cost: Callable[[int], int], limit_bytes: float) -> int:
     """The largest chunk of at most `rows` that costs no more than the limit, or 1."""
     return next((size for size in chunk_sizes(rows) if cost(size) <= limit_bytes), 1)
+
+
+def sampled_row_bytes(shapes: Shapes) -> int:
+    """The least budget of any use: one token, with a temperature, top-k and top-p."""
+    load = Load(1, Sampling(processed=True, filters=TOP_K | TOP_P))
+    return stock_step_bytes(shapes, load, 1)

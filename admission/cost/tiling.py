@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 # vLLM pads the vocabulary to a multiple of this before it shards it.
 VOCAB_PADDING = 64
-# A row is summed in segments of this many logits, and a tile is whole segments.
+# A row is summed in bands of this many logits, and a tile is whole bands.
 # So the order of summation never follows the budget.
-SEGMENT = 8192
+BAND = 8192
 
 # The largest k that the Triton kernel selects by itself.
 KERNEL_TOP_K = 256
 # The sizes of top k that it is compiled for.
 KERNEL_SLOTS = (0, 32, 64, 128, KERNEL_TOP_K)
-# A GPU's tile is at least this many segments: 1 MiB in 16 bits.
-MIN_GPU_SEGMENTS = 64
+# A GPU's tile is at least this many bands: 1 MiB in 16 bits.
+MIN_GPU_BANDS = 64
 # More rows than this make a GPU's matmul no faster.
 MAX_GPU_ROWS = 4096
 # cuBLAS and the Triton kernel are fast only on rows of a multiple of this.
@@ -79,14 +79,14 @@ def tile_for(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> Tile:
     if head.device == "cpu":
         if rows > chunk_rows:
             rows = chunk_rows - chunk_rows % _row_step(head, chunk_rows)
-        return Tile(padded_rows(head, rows), min(columns, SEGMENT))
+        return Tile(padded_rows(head, rows), min(columns, BAND))
     rows = min(rows, chunk_rows, MAX_GPU_ROWS)
     if head.needs_whole_rows(top_k):
         return Tile(rows, columns)
-    # A chunk is room for one segment of each of its rows. A call with fewer rows
+    # A chunk is room for one band of each of its rows. A call with fewer rows
     # spends that room on wider tiles, which means fewer launches.
-    segments = max(chunk_rows, MIN_GPU_SEGMENTS) // rows
-    return Tile(rows, min(columns, segments * SEGMENT))
+    bands = max(chunk_rows, MIN_GPU_BANDS) // rows
+    return Tile(rows, min(columns, bands * BAND))
 
 
 def kernel_slots(top_k: int) -> int:
@@ -96,17 +96,17 @@ def kernel_slots(top_k: int) -> int:
 
 def searches_blocks(top_k: int) -> bool:
     """Whether k blocks are few enough for a CPU to carry from tile to tile."""
-    return top_k * BLOCK <= SEGMENT
+    return top_k * BLOCK <= BAND
 
 
 def shortlist_columns(top_k: int, shard_size: int) -> int:
     """A CPU's room for a wide top-k: pruning costs less, the more it drops at once."""
-    return min(shard_size, WIDE_SLACK * top_k + SEGMENT)
+    return min(shard_size, WIDE_SLACK * top_k + BAND)
 
 
 def eager_rows(device: str, columns: int) -> int:
     """The rows that uncompiled torch reduces at once, each in float32 temporaries."""
-    return max(SEGMENT * 8 // columns, 1) if device == "cpu" else 256
+    return max(BAND * 8 // columns, 1) if device == "cpu" else 256
 
 
 def group_size(device: str, width: int, top_k: int) -> int:

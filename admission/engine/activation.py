@@ -1,22 +1,20 @@
 """Turning the plugin on for one engine."""
 
-import functools
 import logging
 
 from vllm import envs
 from vllm.config import VllmConfig
 
-from admission.controller.least import sampled_row_bytes
-from admission.engine import patches, seal
+from admission.cost.step import sampled_row_bytes
+from admission.engine import bodies, patches, seal, worker
 from admission.engine.scheduler.startup import shapes_from_config
 from admission.engine.settings import Settings, attach_settings
-from admission.policy.source import PolicySource
 
 logger = logging.getLogger("vllm.admission")
 
 
 def turn_on(
-    vllm_config: VllmConfig, policy_source: PolicySource, scheduler_cls: str | type
+    vllm_config: VllmConfig, settings: Settings, scheduler_cls: str | type
 ) -> None:
     if (
         vllm_config.model_config.runner_type == "pooling"
@@ -35,18 +33,18 @@ def turn_on(
             "the plugin's metrics, so many large results at once can exhaust host "
             "memory; set VLLM_USE_RUST_FRONTEND=0 to have both"
         )
-    policy_source.require_budget(sampled_row_bytes(shapes_from_config(vllm_config)))
-    config = vllm_config.scheduler_config
-    settings = Settings(policy_source, config.scheduler_cls, seal.is_known_program())
-    attach_settings(vllm_config, settings)
-    config.scheduler_cls = scheduler_cls
-    _install_front_end()
-
-
-@functools.cache
-def _install_front_end() -> None:
-    from admission.engine import frontend, stats
-
     patches.check()
-    stats.install()
-    frontend.install()
+    if changed := bodies.unknown():
+        logger.warning(
+            "vllm-admission: this build of vLLM differs from those that we have read "
+            "and tested, in %s; run `admission verify` before you rely on it",
+            ", ".join(changed),
+        )
+    shapes = shapes_from_config(vllm_config)
+    settings.policy_source.require_budget(sampled_row_bytes(shapes))
+    scheduler, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
+    settings.base_scheduler_cls = scheduler.scheduler_cls
+    settings.is_known_program = seal.is_known_program()
+    attach_settings(vllm_config, settings)
+    scheduler.scheduler_cls = scheduler_cls
+    parallel.worker_cls = worker.name_on_top_of(parallel.worker_cls)

@@ -1,7 +1,7 @@
 """Every function of vLLM's that we wrap or override, with the signature we expect.
 
 A signature leaves out `self`. If it ends in `...`, we pass the other arguments on
-without looking at them. Start-up checks the table, and a test keeps it complete.
+without looking at them. Start-up checks the tables, and a test keeps them complete.
 """
 
 import functools
@@ -14,21 +14,12 @@ from typing import Any
 import vllm
 
 from admission.engine import versions
-from admission.engine.attributes import ATTRIBUTES
 
-_CHUNK = "request, num_computed_tokens, num_new_tokens"
+_CUT = "request, num_computed_tokens, num_new_tokens"
 _SCORING = "logits_fn, hidden_states, input_batch, ..."
 
-PATCHES = {
-    # plugin.py: in every process, and idle unless an engine has the plugin on.
-    "engine.arg_utils:EngineArgs": {"create_engine_config": "..."},
-    "v1.worker.worker_base:WorkerWrapperBase": {"init_device": ""},
-    "v1.engine.core:EngineCore": {
-        "_initialize_kv_caches": "vllm_config",
-        "collective_rpc": "method, ...",  # core.py
-        "preprocess_add_request": "request",  # frontend/parameters.py
-    },
-    # scheduler/ overrides these.
+# By classes of our own, which vLLM uses in place of these.
+OVERRIDES = {
     "v1.core.sched.scheduler:Scheduler": {
         "add_request": "request",
         "_update_request_as_session": "session, update",
@@ -41,16 +32,11 @@ PATCHES = {
         "_get_local_prefix_cache_hit": "request, max_cache_hit_length",
         "_mamba_block_aligned_split": "request, num_new_tokens, "
         "num_new_local_computed_tokens, num_external_computed_tokens",
-        versions.PLAN_ENCODER_INPUTS: f"{_CHUNK}, ...",
-        versions.CLIP_CHUNK: _CHUNK,
+        versions.PLAN_ENCODER_INPUTS: f"{_CUT}, ...",
+        versions.CLIP_CUT: _CUT,
         "update_from_output": "scheduler_output, model_runner_output",
         "reset_prefix_cache": "...",
     },
-    "v1.core.block_pool:BlockPool": {  # scheduler/kv_blocks.py
-        "get_new_blocks": "num_blocks",
-        "evict_blocks": "block_ids",
-    },
-    # worker/: on the objects of one worker.
     "v1.worker.gpu_worker:Worker": {
         "load_model": "...",
         "execute_model": "scheduler_output",
@@ -66,26 +52,30 @@ PATCHES = {
         "update_requests": "scheduler_output",
         "sample": "hidden_states, input_batch, grammar_output",
     },
-    "v1.worker.gpu.model_states.interface:ModelState": {"compute_sample_logits": "..."},
-    "v1.worker.gpu.sample.sampler:Sampler": {
-        "sample": "logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, "
-        "input_ids, expanded_local_pos, seq_lens_upper_bound_np, return_logprobs"
-    },
-    # worker/prompt_scorer.py takes this class's place.
     "v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker": {
         "add_request": "req_id, req_idx, sampling_params",
         "remove_request": "req_id",
         "compute_prompt_logprobs": _SCORING,
         "compute_prompt_token_id_logprobs": _SCORING,
     },
-    # stats.py: the metrics' way to the front end.
-    "v1.engine.core_client": {"_process_utility_output": "output, utility_results"},
-    "v1.engine.core_client:InprocClient": {"__init__": "..."},
-    "v1.engine.core_client:SyncMPClient": {"__init__": "..."},
+}
+# Replaced on vLLM's own classes, modules and objects.
+WRAPS = {
+    "engine.arg_utils:EngineArgs": {"create_engine_config": "..."},
+    "v1.engine.core:EngineCore": {
+        "_initialize_kv_caches": "vllm_config",
+        "collective_rpc": "method, ...",
+    },
+    "v1.core.block_pool:BlockPool": {
+        "get_new_blocks": "num_blocks",
+        "evict_blocks": "block_ids",
+    },
+    "v1.worker.gpu.model_states.interface:ModelState": {"compute_sample_logits": "..."},
+    "v1.worker.gpu.sample.sampler:Sampler": {
+        "sample": "logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, "
+        "input_ids, expanded_local_pos, seq_lens_upper_bound_np, return_logprobs"
+    },
     "v1.engine.async_llm:AsyncLLM": {
-        "_run_output_handler": "",
-        "scale_elastic_ep": "...",
-        # frontend/: in a process that takes requests for an engine with the plugin on.
         "__init__": "...",
         "generate": "prompt, sampling_params, request_id, ...",
     },
@@ -93,9 +83,7 @@ PATCHES = {
     "renderers.base:BaseRenderer": {
         "_process_mm_uuids": "mm_data, mm_data_items, mm_uuid_items, ..."
     },
-    "v1.engine.input_processor:InputProcessor": {
-        "process_inputs": "request_id, prompt, params, ..."
-    },
+    "v1.engine.input_processor:InputProcessor": {"process_inputs": "..."},
     "v1.engine.output_processor:OutputProcessor": {
         "add_request": "request, ...",
         "process_outputs": "engine_core_outputs, ...",
@@ -104,34 +92,19 @@ PATCHES = {
         "_render_and_add_requests": "...",
         "_run_engine": "...",
     },
-    "sampling_params:SamplingParams": {
-        "_verify_args": "",
-        "__copy__": "",
-        "__reduce__": "",
-    },
-    # frontend/: in an API server.
     "entrypoints.launchers.app": {"init_entrypoints_middleware": "args, app, ..."},
     "entrypoints.serve.engine.serving:BaseServing": {"_check_model": "request"},
     "entrypoints.openai.completion.serving:OpenAIServingCompletion": {
-        "_create_completion": "...",
         "_create_completion_logprobs": "token_ids, top_logprobs, "
         "num_output_top_logprobs, tokenizer, logprob_token_ids, initial_text_offset, "
         "return_as_token_id",
     },
     "entrypoints.openai.chat_completion.serving:OpenAIServingChat": {
-        "_create_chat_completion": "...",
         "_create_chat_logprobs": "token_ids, top_logprobs, tokenizer, "
         "num_output_top_logprobs, logprob_token_ids, return_as_token_id",
     },
-    "entrypoints.openai.responses.serving:OpenAIServingResponses": {
-        "_create_response_logprobs": "token_ids, logprobs, tokenizer, top_logprobs"
-    },
-    "entrypoints.scale_out.token_in_token_out.serving:ServingTokens": {
-        "_serve_tokens": "...",
-        "_create_text_logprobs": "token_ids, top_logprobs, tokenizer, top_limit",
-        "_create_tokens_logprobs": "token_ids, top_logprobs",
-    },
 }
+PATCHES = OVERRIDES | WRAPS
 
 
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -152,13 +125,12 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def check() -> None:
-    """Stop start-up if the parts of vLLM that this process has loaded have changed."""
-    owners = [
-        owner
-        for owner in {**PATCHES, **ATTRIBUTES}
-        if f"vllm.{owner.partition(':')[0]}" in sys.modules
-    ]
-    if found := [difference for owner in owners for difference in differences(owner)]:
+    """Stop start-up if the parts of vLLM that this process has loaded have changed.
+
+    Call it again after loading more of them.
+    """
+    loaded = [o for o in PATCHES if f"vllm.{o.partition(':')[0]}" in sys.modules]
+    if found := [difference for owner in loaded for difference in differences(owner)]:
         raise RuntimeError(
             f"vllm-admission cannot run on this build of vLLM {vllm.__version__}: "
             + "; ".join(found)
@@ -166,16 +138,13 @@ def check() -> None:
 
 
 def differences(owner_name: str) -> Iterator[str]:
-    """How a class or module of vLLM's is not what the two tables say."""
+    """How a class or module of vLLM's is not what the tables say."""
     try:
         owner = pkgutil.resolve_name(f"vllm.{owner_name}")
     except (ImportError, AttributeError):
         yield f"{owner_name} is gone"
         return
-    for name in ATTRIBUTES.get(owner_name, "").split():
-        if not _has_attribute(owner, name):
-            yield f"{owner_name}.{name} is gone"
-    for name, expected in PATCHES.get(owner_name, {}).items():
+    for name, expected in PATCHES[owner_name].items():
         if not hasattr(owner, name):
             yield f"{owner_name}.{name} is gone"
         elif inspect.isfunction(function := inspect.unwrap(getattr(owner, name))):
@@ -184,16 +153,3 @@ def differences(owner_name: str) -> Iterator[str]:
                 names[expected.count(",") :] = ["..."]
             if (actual := ", ".join(names)) != expected:
                 yield f"{owner_name}.{name} takes ({actual}), not ({expected})"
-
-
-def _has_attribute(owner: Any, name: str) -> bool:
-    # An instance's attributes show only as names in the code of its methods.
-    return hasattr(owner, name) or any(
-        name in getattr(cls, "__annotations__", ())
-        or any(
-            name in inspect.unwrap(method).__code__.co_names
-            for method in vars(cls).values()
-            if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method))
-        )
-        for cls in getattr(owner, "__mro__", ())
-    )

@@ -1,8 +1,7 @@
 """The entry point that vLLM loads in every process.
 
-It wraps three functions, which build a config, an engine core and a worker. Each
-does nothing more unless that engine has the plugin turned on. A server that has it
-off gains only an answer that says so, on our own route.
+It wraps the one function that builds a config, and does no more unless that config
+has the plugin turned on.
 """
 
 import functools
@@ -13,54 +12,58 @@ from typing import Any
 from vllm.engine.arg_utils import EngineArgs
 
 from admission.engine import versions
-from admission.engine.patches import check, wrap
-from admission.engine.settings import policy_path, settings_of
+from admission.engine.patches import wrap
+from admission.engine.settings import Settings, policy_path, settings_of
 
 FLAG = "admission.Scheduler"
 
 
 def register() -> None:
     wrap(EngineArgs, "create_engine_config")(_create_engine_config)
-    # A process that is about to build either has imported it. Others are spared that.
-    if versions.IS_SUPPORTED and "vllm.v1.worker.worker_base" in sys.modules:
-        _wrap_core_and_worker()
 
 
-@functools.cache
-def _wrap_core_and_worker() -> None:
-    from vllm.v1.engine.core import EngineCore
-    from vllm.v1.worker.worker_base import WorkerWrapperBase
+class Hooks:
+    """Rides in a config. Any process that builds or unpickles one gets the hooks."""
 
-    wrap(EngineCore, "_initialize_kv_caches")(_extend_core)
-    wrap(WorkerWrapperBase, "init_device")(_extend_worker)
+    def __init__(self) -> None:
+        _wrap_constructors()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Hooks, ()
 
 
 def _create_engine_config(
     create: Callable[..., Any], engine_args: EngineArgs, *args: Any, **kwargs: Any
 ) -> Any:
-    if not _is_on(engine_args):
-        if versions.IS_SUPPORTED and "vllm.entrypoints.launchers.app" in sys.modules:
-            from admission.engine import missing_route
-
-            missing_route.install(_is_on)
+    requested = engine_args.scheduler_cls
+    is_ours = _is_ours(requested)
+    if not is_ours and policy_path() is None:
         return create(engine_args, *args, **kwargs)
 
     versions.require_supported()
-    _wrap_core_and_worker()  # for this process, and any that it forks
     from admission.engine import activation
     from admission.policy.source import PolicySource
 
-    requested = engine_args.scheduler_cls
-    is_ours = _is_ours(requested)
-    policy_source = PolicySource(policy_path())
+    settings = Settings(PolicySource(policy_path()), hooks=Hooks())
     # Some models get a scheduler of their own, but only if none is named.
     engine_args.scheduler_cls = None if is_ours else requested
     try:
         vllm_config = create(engine_args, *args, **kwargs)
     finally:
         engine_args.scheduler_cls = requested
-    activation.turn_on(vllm_config, policy_source, requested if is_ours else FLAG)
+    activation.turn_on(vllm_config, settings, requested if is_ours else FLAG)
     return vllm_config
+
+
+@functools.cache
+def _wrap_constructors() -> None:
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    wrap(EngineCore, "_initialize_kv_caches")(_extend_core)
+    wrap(LLMEngine, "__init__")(_extend_front_end)
+    wrap(AsyncLLM, "__init__")(_extend_front_end)
 
 
 def _extend_core(initialize: Callable[..., Any], core: Any, vllm_config: Any) -> Any:
@@ -68,23 +71,18 @@ def _extend_core(initialize: Callable[..., Any], core: Any, vllm_config: Any) ->
     if settings := settings_of(vllm_config):
         from admission.engine.core import extend
 
-        check()
         extend(core, settings)
     return kv_cache_config
 
 
-def _extend_worker(init_device: Callable[..., None], wrapper: Any) -> None:
-    init_device(wrapper)
-    if settings := settings_of(wrapper.vllm_config):
-        # Not sooner: a platform may need to be first to import vLLM's model runner.
-        from admission.engine.worker import extend
+def _extend_front_end(
+    build: Callable[..., None], engine: Any, *args: Any, **kwargs: Any
+) -> None:
+    build(engine, *args, **kwargs)
+    if settings := settings_of(engine.vllm_config):
+        from admission.engine.frontend import extend
 
-        check()
-        extend(wrapper.worker, settings.policy_source.policy)
-
-
-def _is_on(arguments: Any) -> bool:
-    return _is_ours(arguments.scheduler_cls) or policy_path() is not None
+        extend(engine, settings)
 
 
 def _is_ours(scheduler_cls: str | type | None) -> bool:

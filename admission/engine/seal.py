@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from admission.engine.settings import Settings
+from admission.engine.worker import base_name
 
 _OWN_PACKAGES = ("vllm", "admission")
 # Any other program may have patched the model's classes, which an engine inherits by
@@ -44,7 +45,7 @@ def why_open(config: VllmConfig, settings: Settings) -> str | None:
     causes = {
         "the engine runs in the caller's process": settings.core_is_in_process,
         "a script of your own has started the engine": not settings.is_known_program,
-        "the worker class is not vLLM's": _is_foreign(parallel.worker_cls),
+        "the worker class is not vLLM's": _is_foreign(base_name(parallel.worker_cls)),
         "there is a worker extension": parallel.worker_extension_cls,
         "the executor is not vLLM's": _is_foreign(
             parallel.distributed_executor_backend

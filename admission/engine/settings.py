@@ -19,6 +19,7 @@ class Settings:
     base_scheduler_cls: str | type | None = None
     # Of the process that built the config.
     is_known_program: bool = False
+    hooks: object = None  # see `plugin.Hooks`
     # Both are set in the engine core, before it builds the scheduler.
     profile: "WorkerProfile | None" = None
     core_is_in_process: bool = True

@@ -10,11 +10,11 @@ _RELEASE = ".".join(vllm.__version__.split(".")[:2])
 IS_SUPPORTED = _RELEASE in SUPPORTED
 IS_0_35 = _RELEASE == "0.35"
 
-# The scheduler's methods that round a chunk down to multimodal items, and last of all.
+# The scheduler's methods that round a cut down to multimodal items, and last of all.
 PLAN_ENCODER_INPUTS = (
     "_try_schedule_encoder_inputs" if IS_0_35 else "_plan_encoder_inputs"
 )
-CLIP_CHUNK = "_reserve_prefill_lookahead" if IS_0_35 else "_clip_prefill_chunk_end"
+CLIP_CUT = "_reserve_prefill_lookahead" if IS_0_35 else "_clip_prefill_chunk_end"
 
 # Whether a prefix-cache hit may end inside a block, which vLLM then copies.
 COPIES_PARTIAL_BLOCKS = not IS_0_35
@@ -28,7 +28,7 @@ def require_supported() -> None:
         )
 
 
-def chunk_alignment(scheduler: Any) -> int:
+def cut_alignment(scheduler: Any) -> int:
     return 1 if IS_0_35 else scheduler.prefill_chunk_alignment
 
 

@@ -70,7 +70,7 @@ class StepTimes:
             and work.scored_tokens <= share * most.scored_tokens
             and work.attended <= share * most.attended
             and work.top_logprobs <= share * most.top_logprobs
-            and work.chunks <= share * most.chunks
+            and work.cuts <= share * most.cuts
             and work.borrowed_logprobs <= share * most.borrowed_logprobs
         )
 

@@ -20,12 +20,12 @@ MAX_MISSES = 32
 DECODE_SAMPLE_INTERVAL = 16
 
 
-class Chunk(NamedTuple):
+class Cut(NamedTuple):
     """The prefill tokens that a request wants in one step."""
 
     position: int
     num_tokens: int
-    # The prompt's rows that are to be scored, in this chunk or not.
+    # The prompt's rows that are to be scored, in this cut or not.
     rows: range = range(0)
     top_k: int = 0
     borrowed_rows: int = 0
@@ -35,32 +35,32 @@ class Chunk(NamedTuple):
 
 
 class Allowance:
-    """Grants one step's time to prefill chunks, first come first served."""
+    """Grants one step's time to prefill cuts, first come first served."""
 
     def __init__(self, times: StepTimes, decodes: Work, target_seconds: float) -> None:
         times.refresh(target_seconds)
-        # Whether a chunk has been cut short, so that none after it will fit.
+        # Whether a cut has been cut short, so that none after it will fit.
         self.is_spent = False
         self._times = times
         self._work = decodes
         self._seconds = target_seconds / times.margin
 
-    def tokens_for(self, chunk: Chunk, min_tokens: int = 1) -> int:
-        """The tokens that the chunk could have; 0 if it must wait for a later step.
+    def tokens_for(self, cut: Cut, min_tokens: int = 1) -> int:
+        """The tokens that the cut could have; 0 if it must wait for a later step.
 
-        `min_tokens` is the smallest chunk that the model can take.
+        `min_tokens` is the smallest cut that the model can take.
         """
-        if self.is_spent or not chunk.num_tokens:
+        if self.is_spent or not cut.num_tokens:
             return 0
-        times, before, wanted = self._times, self._work, chunk.num_tokens
+        times, before, wanted = self._times, self._work, cut.num_tokens
         assured = 0
         if not before.prefill_tokens:
             assured = min(wanted, max(min_tokens, FLOOR_TOKENS))
-            floor = before.plus(chunk.work(min(wanted, FLOOR_TOKENS)))
+            floor = before.plus(cut.work(min(wanted, FLOOR_TOKENS)))
             self._seconds = max(self._seconds, FLOOR_SLACK * times.seconds(floor))
 
         def is_too_much(num_tokens: int) -> bool:
-            work = before.plus(chunk.work(num_tokens))
+            work = before.plus(cut.work(num_tokens))
             return not times.knows(work) or times.seconds(work) > self._seconds
 
         if not is_too_much(wanted):
@@ -68,10 +68,10 @@ class Allowance:
         fitting = bisect_left(range(1, wanted), True, key=is_too_much)
         return max(assured, fitting if fitting >= min_tokens else 0)
 
-    def grant(self, chunk: Chunk, num_tokens: int, took_the_rest: bool) -> None:
+    def grant(self, cut: Cut, num_tokens: int, took_the_rest: bool) -> None:
         self.is_spent |= took_the_rest
         if num_tokens:
-            self._work = self._work.plus(chunk.work(num_tokens))
+            self._work = self._work.plus(cut.work(num_tokens))
 
 
 class TimeBudget:
@@ -91,7 +91,7 @@ class TimeBudget:
         self._times = StepTimes()
         self._in_flight: dict[int, Work] = {}
         self._finished_at: float | None = None
-        self._last_chunk = Chunk(0, 0)
+        self._last_cut = Cut(0, 0)
         self._decode_steps = self._misses = 0
         self._warned_of_target: float | None = None
 
@@ -104,16 +104,16 @@ class TimeBudget:
 
     def token_limit(self, decodes: Work, most_tokens: int) -> int:
         """What a step would now allow a long prompt like the last one."""
-        position, _, rows, top_k, _ = self._last_chunk
+        position, _, rows, top_k, _ = self._last_cut
         rows = range(position + most_tokens if position in rows else 0)
-        chunk = Chunk(position, most_tokens, rows, top_k)
-        return self.allowance(decodes).tokens_for(chunk)
+        cut = Cut(position, most_tokens, rows, top_k)
+        return self.allowance(decodes).tokens_for(cut)
 
-    def launch(self, step_id: int, decodes: Work, chunks: list[Chunk]) -> None:
-        works = (chunk.work(chunk.num_tokens) for chunk in chunks)
+    def launch(self, step_id: int, decodes: Work, cuts: list[Cut]) -> None:
+        works = (cut.work(cut.num_tokens) for cut in cuts)
         self._in_flight[step_id] = reduce(Work.plus, works, decodes)
-        if chunks:
-            self._last_chunk = chunks[-1]
+        if cuts:
+            self._last_cut = cuts[-1]
 
     def finish(self, step_id: int, now: float) -> float | None:
         """Any step's output has arrived. Returns the gap that decodes saw, if any."""

@@ -20,8 +20,8 @@ class Work(NamedTuple):
     attended: int = 0
     # Logprobs returned beside the prompt's own.
     top_logprobs: int = 0
-    # The host's own work: each chunk is scheduled, and borrowed rows are handed over.
-    chunks: int = 0
+    # The host's own work: each cut is scheduled, and borrowed rows are handed over.
+    cuts: int = 0
     borrowed_logprobs: int = 0
 
     @property
@@ -40,7 +40,7 @@ def decode_work(num_tokens: int, context_tokens: int) -> Work:
 def prefill_work(
     position: int, num_tokens: int, rows: range, top_k: int, borrowed_rows: int
 ) -> Work:
-    """A chunk of a prompt, of which the tokens in `rows` are scored."""
+    """A cut of a prompt, of which the tokens in `rows` are scored."""
     scored = max(min(rows.stop, position + num_tokens) - max(rows.start, position), 0)
     attended = num_tokens * (position + num_tokens // 2)
     is_last = position + num_tokens >= rows.stop

@@ -1,45 +1,52 @@
 """Metric updates on their way from an engine to the process that exports them."""
 
-from collections import defaultdict, deque
-from functools import partial
+from collections import Counter, defaultdict
 
 # (metric, label values, numbers): plain types, so that it crosses any transport.
 Update = tuple[str, tuple[str, ...], list[float]]
 
-# Bounds a tally that nothing drains.
-MAX_SAMPLES = 1 << 16
+# Past this many distinct samples, the rest are rounded. That bounds a tally that
+# nothing drains, such as an `LLM`'s whose metrics are never read.
+MAX_EXACT_SAMPLES = 1 << 16
 
 
 class Tally:
-    """What has happened since the last `drain`.
+    """A metric goes by its exported name less `admission_` and `_total`.
 
-    A metric goes by its exported name less `admission_` and `_total`. Label
-    values follow the order in `admission.metrics.series`.
+    Label values follow the order in `admission.metrics.series`.
     """
 
     def __init__(self) -> None:
-        self._counts: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
-        self._samples: dict[str, deque[float]] = defaultdict(
-            partial(deque, maxlen=MAX_SAMPLES)
-        )
-        self._levels: dict[str, tuple[tuple[str, ...], float]] = {}
+        self.counts: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
+        self.levels: dict[str, tuple[tuple[str, ...], float]] = {}
+        self._drained: dict[tuple[str, tuple[str, ...]], float] = {}
+        self._samples: dict[str, Counter[float]] = defaultdict(Counter)
 
     def count(self, metric: str, *labels: str, amount: float = 1) -> None:
-        self._counts[metric, labels] += amount
+        self.counts[metric, labels] += amount
 
     def observe(self, metric: str, value: float) -> None:
-        self._samples[metric].append(value)
+        samples = self._samples[metric]
+        samples[
+            value if len(samples) < MAX_EXACT_SAMPLES else float(f"{value:.3g}")
+        ] += 1
 
     def set(self, metric: str, value: float, labels: tuple[str, ...] = ()) -> None:
-        self._levels[metric] = labels, value
+        self.levels[metric] = labels, value
 
     def drain(self) -> list[Update]:
-        updates: list[Update] = [
-            *((metric, labels, [n]) for (metric, labels), n in self._counts.items()),
-            *((metric, (), list(values)) for metric, values in self._samples.items()),
-            *((metric, labels, [n]) for metric, (labels, n) in self._levels.items()),
+        """The levels, and what has been counted and observed since the last call."""
+        before, self._drained = self._drained, dict(self.counts)
+        samples, self._samples = self._samples, defaultdict(Counter)
+        return [
+            *(
+                (*key, [n - before.get(key, 0)])
+                for key, n in self.counts.items()
+                if n != before.get(key)
+            ),
+            *(
+                (metric, (), list(values.elements()))
+                for metric, values in samples.items()
+            ),
+            *((metric, labels, [n]) for metric, (labels, n) in self.levels.items()),
         ]
-        self._counts.clear()
-        self._samples.clear()
-        self._levels.clear()
-        return updates

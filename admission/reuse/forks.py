@@ -1,6 +1,6 @@
 """Where a hybrid model's prompt should stop and save its state for other prompts.
 
-A recurrent state exists only where a chunk ends. So a prompt must know its forks
+A recurrent state exists only where a cut ends. So a prompt must know its forks
 before it runs, from the prompts that have arrived and not yet started.
 """
 

@@ -56,8 +56,8 @@ class Lender:
         self._cache_bytes = cache_bytes
         self.tree.resize(cache_bytes or KV_ONLY_BYTES)
 
-    def too_old(self, sheet: ScoreSheet) -> int:
-        return self.trust.too_old(sheet.call, sheet.trusts_seal)
+    def stale_until(self, sheet: ScoreSheet) -> int:
+        return self.trust.stale_until(sheet.call, sheet.trusts_seal)
 
     # A request's way, in order.
 
@@ -90,15 +90,15 @@ class Lender:
         woken, self._woken, self.awaited_blocks = self._woken, [], 0
         return woken
 
-    def admit(self, sheet: ScoreSheet, now: int) -> None:
-        """vLLM has admitted the request, which now takes its loan."""
+    def take_loan(self, sheet: ScoreSheet, now: int) -> None:
+        """vLLM has started the request, which now takes its loan."""
         loan, sheet.loan = sheet.loan, None
-        assert loan is not None, "every admission follows `consider`"
+        assert loan is not None, "every start follows `consider`"
         self._leave_arrivals(sheet)
         sheet.pieces += loan.pieces
         sheet.has_borrowed |= bool(loan.pieces or loan.position)
         run = sheet.run = loan.run
-        run.admitted, run.expected_until = now, math.inf
+        run.began_in, run.expected_until = now, math.inf
         if not self._only_foresees:
             run.step = loan.kv_step if loan.position else now
 
@@ -140,14 +140,14 @@ class Lender:
     def _plan(self, sheet: ScoreSheet, now: int, num_requests: int) -> None:
         self.stop(sheet)
         # As in stock, a prompt that the change preempted is scored from its start.
-        if sheet.pieces and sheet.pieces[-1].run.admitted <= self.trust.changed_at:
+        if sheet.pieces and sheet.pieces[-1].run.began_in <= self.trust.changed_at:
             sheet.start_over()
         sheet.drop_failed_rows()
         sheet.run, prompt = None, sheet.prompt
         sheet.turn = sheet.turn or next(self._order)
         # Others that are here probably save about as much, and share a step's cost.
         step_cost = self.step_tokens / max(num_requests, sheet.call.num_prompts)
-        planner = Planner(self.ledger, sheet, self.too_old(sheet), now, step_cost)
+        planner = Planner(self.ledger, sheet, self.stale_until(sheet), now, step_cost)
         path = {} if prompt.scope is None else self.tree.path(prompt)
         pieces = planner.rows(path) if sheet.may_borrow else []
         # vLLM computes the last token of every prompt, for its first new token.
@@ -197,7 +197,7 @@ class Lender:
 
     def _holds(self, sheet: ScoreSheet, loan: Loan, now: int) -> bool:
         """Whether all that the plan counted on is still there, or still on its way."""
-        too_old, position = self.too_old(sheet), loan.planned_position
+        stale_until, position = self.stale_until(sheet), loan.planned_position
         if loan.run.step <= self.trust.changed_at:
             return False
         if parent := loan.parent:
@@ -215,10 +215,10 @@ class Lender:
                     return False
             elif not _is_coming(parent, sheet, now):
                 return False
-            if parent.step <= too_old:
+            if parent.step <= stale_until:
                 return False
         return all(
-            run.step > too_old
+            run.step > stale_until
             and not (run.has_failed and run.filled < end)
             and (end <= run.scheduled or _is_coming(run, sheet, now))
             for run, _, end in loan.unscheduled_pieces

@@ -30,7 +30,7 @@ class Planner(NamedTuple):
 
     ledger: BlockLedger
     sheet: ScoreSheet
-    too_old: int
+    stale_until: int
     now: int
     # The tokens that it must save to be worth its share of one more step.
     step_cost: float
@@ -45,7 +45,7 @@ class Planner(NamedTuple):
             if (run := node.scores) is None or run.first_row > row:
                 break
             if run is not last and (
-                run.step <= self.too_old or not run.prompt.answers(prompt)
+                run.step <= self.stale_until or not run.prompt.answers(prompt)
             ):
                 break
             end = path_end
@@ -65,7 +65,7 @@ class Planner(NamedTuple):
         for node, path_end in reversed(path.items()):
             if (end := min(path_end, limit)) <= most_saved:
                 break
-            if (run := node.kv) is last or run.step <= self.too_old:
+            if (run := node.kv) is last or run.step <= self.stale_until:
                 continue
             last = run
             for position in self._positions(run, min(end, self._reach(run))):
@@ -82,7 +82,7 @@ class Planner(NamedTuple):
             self.sheet.may_wait
             and self.now <= run.expected_until
             # Or two that have lost their parent would each plan on the other in turn.
-            and (run.is_admitted or run.turn < self.sheet.turn)
+            and (run.has_begun or run.turn < self.sheet.turn)
             and run.prompt.priority <= self.sheet.prompt.priority
         )
         return run.prompt.end_row if may_wait else run.scheduled
@@ -107,7 +107,7 @@ class Planner(NamedTuple):
         )
 
     def _wait_steps(self, run: Run, position: int) -> int:
-        steps = 0 if run.is_admitted else run.wait_steps
+        steps = 0 if run.has_begun else run.wait_steps
         if self.ledger.num_states:
             # One step computes the state, and the next saves it.
             fork = run.forks[position]

@@ -94,7 +94,7 @@ class Run:
     # Its request's place among all, in the order of their first plans.
     turn: int = 0
     # The step in which it began; 0 until then.
-    admitted: int = 0
+    began_in: int = 0
     # The KV of positions below this has been scheduled, the latest in this step.
     scheduled: int = 0
     last_scheduled: int = 0
@@ -128,8 +128,8 @@ class Run:
         self.filled = self.first_row
 
     @property
-    def is_admitted(self) -> bool:
-        return self.admitted > 0
+    def has_begun(self) -> bool:
+        return self.began_in > 0
 
     def written_before(self, step: int) -> int:
         """The KV below this position can be copied in that step."""

@@ -20,7 +20,7 @@ class Piece(NamedTuple):
 
 @dataclass(slots=True)
 class Loan:
-    """What a waiting request will borrow once vLLM admits it."""
+    """What a waiting request will borrow once vLLM starts it."""
 
     # Its own, which computes the rest.
     run: Run
@@ -51,7 +51,7 @@ class ScoreSheet:
     has_borrowed: bool = False
     turn: int = 0  # see `Run.turn`; 0 before its first plan
     pieces: list[Piece] = field(default_factory=list)
-    # The first is set from its plan until it is admitted, the second while it runs.
+    # The first is set from its plan until it is started, the second while it runs.
     loan: Loan | None = None
     run: Run | None = None
     # Its entry among the `Arrivals`, if it has one.

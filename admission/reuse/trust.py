@@ -60,7 +60,7 @@ class Trust:
         call.num_prompts += 1
         return call
 
-    def too_old(self, call: Call, trusts_seal: bool) -> int:
+    def stale_until(self, call: Call, trusts_seal: bool) -> int:
         """The last step whose work a request may not borrow."""
         if trusts_seal and self.is_sealed:
             return self.changed_at

@@ -6,14 +6,14 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from admission.cost.tiling import KERNEL_SLOTS, SEGMENT, Tile
+from admission.cost.tiling import BAND, KERNEL_SLOTS, Tile
 from admission.scoring.head import Head, ModelHead
 from admission.scoring.query import Findings, Query, Scores
 from admission.scoring.scorer import Scorer
 
 _ROWS, _HIDDEN_SIZE = 2, 16
 # Two tiles, the second with a few columns past its last whole run.
-_VOCAB_SIZE = SEGMENT + 1035
+_VOCAB_SIZE = BAND + 1035
 # Of a logprob. The logits themselves are exact, unless they are capped.
 _TOLERANCE = 1e-3
 
@@ -78,7 +78,7 @@ class Trial:
         given_ids = self._targets.expand(_ROWS, -1)
         query = Query(self._targets, top_k, given_ids, self._temperatures, entropy)
         head: Head | ModelHead = self._head
-        tile = Tile(_ROWS, SEGMENT)
+        tile = Tile(_ROWS, BAND)
         if model_dtype:
             logits = self._logits.to(model_dtype)
             head = ModelHead(lambda _: logits, _VOCAB_SIZE, self._head.dtype)

@@ -16,12 +16,12 @@ import triton
 import triton.language as tl
 
 from admission.scoring.triton_parts import (
+    BAND,
     LANES,
     LOG2_E,
     LOWEST,
     MAX_SLOTS,
-    RUN,
-    SEGMENT,
+    VECTOR,
     added,
     capped,
     lowered_moment,
@@ -114,26 +114,26 @@ def reduce_tile(
         ids = tl.where(slot < seeds, first_id + slot, ids)
         worst = tl.min(best)
 
-    # A mask that can end inside a run would split every load into eight. So the
-    # few columns after the last whole run go to their lane one by one.
-    in_runs = width // RUN * RUN
-    for segment in range(0, width, SEGMENT):
+    # A mask that can end inside a vector would split every load into eight. So the
+    # few columns after the last whole vector go to their lane one by one.
+    in_vectors = width // VECTOR * VECTOR
+    for band in range(0, width, BAND):
         # Lanes keep their own figures, so these loops never talk across threads.
-        end = tl.minimum(segment + SEGMENT, width)
+        end = tl.minimum(band + BAND, width)
         maxima = tl.full((LANES,), LOWEST, tl.float32)
         totals = tl.zeros((LANES,), tl.float32)
         moments = tl.zeros((LANES,), tl.float32)
-        for start in range(segment, end, LANES * RUN):
-            columns = start + lane[:, None] * RUN + tl.arange(0, RUN)[None, :]
-            x = tl.load(logits + columns, columns < in_runs, float("-inf"))
+        for start in range(band, end, LANES * VECTOR):
+            columns = start + lane[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
+            x = tl.load(logits + columns, columns < in_vectors, float("-inf"))
             x = capped(x, cap, scale, dtype, CAPS)
             if CAPS:
-                x = tl.where(columns < in_runs, x, float("-inf"))
+                x = tl.where(columns < in_vectors, x, float("-inf"))
             counts += tl.sum((x >= target).to(tl.int32), 1)
             maxima, totals, moments = added(x, maxima, totals, moments, rate, ENTROPY)
-        for straggler in range(in_runs, end):
+        for straggler in range(in_vectors, end):
             one = capped(tl.load(logits + straggler), cap, scale, dtype, CAPS)
-            own_lane = lane == straggler // RUN % LANES
+            own_lane = lane == straggler // VECTOR % LANES
             counts += tl.where(own_lane, (one >= target).to(tl.int32), 0)
             y = tl.where(own_lane, one, float("-inf"))[:, None]
             maxima, totals, moments = added(y, maxima, totals, moments, rate, ENTROPY)
@@ -149,17 +149,18 @@ def reduce_tile(
         # Reread only the lanes whose maximum beats the k-th best so far: at most k,
         # and soon none.
         if SLOTS > 0:
-            member = tl.arange(0, SEGMENT // LANES)
+            member = tl.arange(0, BAND // LANES)
             if worst == float("-inf"):  # LOWEST would beat it in a lane of only -inf
                 maxima = tl.where(totals == 0, float("-inf"), maxima)
                 largest = tl.max(maxima)
             while largest > worst:
                 chosen = tl.min(tl.where(maxima == largest, lane, LANES))
-                at = segment + (member // RUN * LANES + chosen) * RUN + member % RUN
+                vector = member // VECTOR * LANES + chosen
+                at = band + vector * VECTOR + member % VECTOR
                 values = tl.load(logits + at, at < width, 0)
                 values = capped(values, cap, scale, dtype, CAPS)
                 values = tl.where((at >= seeds) & (at < width), values, float("-inf"))
-                if segment < seeds:  # the lane's maximum may be in a slot already
+                if band < seeds:  # the lane's maximum may be in a slot already
                     largest = tl.max(values)
                 while largest > worst:
                     column = tl.min(tl.where(values == largest, at, width))

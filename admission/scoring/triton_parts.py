@@ -14,11 +14,11 @@ LOWEST = tl.constexpr(query.LOWEST)
 LEAST_EXPONENT = tl.constexpr(query.LEAST_EXPONENT)
 COLDEST = tl.constexpr(query.COLDEST)
 HOTTEST = tl.constexpr(query.HOTTEST)
-SEGMENT = tl.constexpr(tiling.SEGMENT)
+BAND = tl.constexpr(tiling.BAND)
 MAX_SLOTS = tl.constexpr(tiling.KERNEL_TOP_K)
 # A lane is a strand of a row's columns that has its own maximum and sums.
 LANES = tl.constexpr(128)
-RUN = tl.constexpr(8)  # neighbouring logits that one load brings
+VECTOR = tl.constexpr(8)  # neighbouring logits that one load brings
 
 
 @triton.jit

@@ -36,7 +36,7 @@ class Bench:
 
     def add(self, req_id, rows=0, top_k=1, sampling=Sampling()):  # noqa: B008
         demand = Demand(sampling, Output(top_k) if rows else None)
-        self.controller.admit(req_id, Record(demand, arrival=len(self.rows_left)))
+        self.controller.track(req_id, Record(demand, arrival=len(self.rows_left)))
         self.rows_left[req_id] = rows
 
     def grant(self, claim):

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import os
+import pickle
+import re
 import subprocess
 import sys
 
@@ -12,6 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from admission.engine import activation
+from admission.engine.settings import Settings
 from admission.policy import PolicyError
 from admission.policy.source import PolicySource
 from tests.support import (
@@ -58,7 +61,7 @@ print(*sorted(name for name in sys.modules if name.startswith("admission.engine.
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
     )
     loaded = result.stdout.splitlines()[-1].replace("admission.engine.", "")
-    assert loaded == "attributes patches plugin settings versions"
+    assert loaded == "patches plugin settings versions"
 
 
 def test_a_release_that_was_not_tested_is_refused(models, monkeypatch):
@@ -90,6 +93,63 @@ def test_spawned_processes_get_it_from_the_config(models):
         assert metric(llm, "decisions_total", action="split") == 1
 
 
+@pytest.mark.slow
+def test_a_config_from_another_process_brings_the_front_end_along(models, tmp_path):
+    arguments = EngineArgs(str(models("llama")), scheduler_cls="admission.Scheduler")
+    (tmp_path / "config").write_bytes(pickle.dumps(arguments.create_engine_config()))
+    program = f"""
+import asyncio, pickle, prometheus_client
+from vllm import SamplingParams
+config = pickle.load(open({str(tmp_path / "config")!r}, "rb"))
+from vllm.v1.engine.async_llm import AsyncLLM
+import admission
+
+async def main():
+    llm = AsyncLLM.from_vllm_config(config)
+    scores = await admission.prompt_scores_async(llm, [[5, 6, 7]])
+    assert scores["offsets"].tolist() == [0, 2]
+    await asyncio.sleep(2.5)
+    print(prometheus_client.generate_latest().decode())
+    llm.shutdown()
+
+asyncio.run(main())
+"""
+    result = run_python(program)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r'admission_scored_rows_total.*"computed"} 2.0', result.stdout)
+
+
+@pytest.mark.slow
+def test_a_changed_function_in_a_module_that_loads_late_stops_start_up(models):
+    program = f"""
+import sys
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.v1.engine.async_llm import AsyncLLM
+late = "vllm.entrypoints.openai.chat_completion.serving"
+from admission.engine.patches import PATCHES
+PATCHES[late[5:] + ":OpenAIServingChat"]["_create_chat_logprobs"] = "tokens"
+arguments = AsyncEngineArgs({str(models("llama"))!r})
+arguments.scheduler_cls = "admission.Scheduler"
+config = arguments.create_engine_config()
+assert late not in sys.modules
+AsyncLLM.from_vllm_config(config)
+"""
+    assert "_create_chat_logprobs takes (token_ids," in run_python(program).stderr
+
+
+def test_a_user_s_worker_and_model_runner_keep_working(models):
+    with guarded(
+        models("llama"), worker_cls="tests.support.own_worker.OwnWorker"
+    ) as llm:
+        assert_matches_transformers(
+            generate(llm, [PROMPT], scoring(2))[0], models("llama"), 2
+        )
+        worker = core_of(llm).model_executor.driver_worker.worker
+        assert type(worker).__name__ == "AdmissionOwnWorker"
+        assert worker.model_runner.samples == 1
+        assert metric(llm, "chunk_rows_count") == 1
+
+
 def test_a_wrong_policy_stops_start_up(models):
     message = (
         r"policy.yaml, line 1: unknown key 'memory.bugdet'; expected one of budget"
@@ -105,7 +165,7 @@ def test_a_diffusion_model_is_refused_with_the_reason(models, monkeypatch):
     config = EngineArgs(str(models("llama"))).create_engine_config()
     monkeypatch.setitem(vars(config.model_config), "is_diffusion", True)
     with pytest.raises(ValueError, match="does not support diffusion models"):
-        activation.turn_on(config, PolicySource(None), "admission.Scheduler")
+        activation.turn_on(config, Settings(PolicySource(None)), "admission.Scheduler")
 
 
 @pytest.mark.parametrize("name", ["OwnScheduler", "OwnSchedulerOnOurs"])

@@ -4,8 +4,8 @@ import pytest
 from vllm.exceptions import VLLMValidationError
 
 import admission
-from admission.engine.frontend.state import front_ends
-from admission.engine.tags import tags_of
+from admission.engine.frontend.front_end import front_ends
+from admission.engine.messages import tags_of
 from tests.support import MIB, core_of, generate, guarded, random_tokens, scoring
 
 PROMPTS = [random_tokens(250, seed=seed) for seed in range(8)]
@@ -28,11 +28,10 @@ def test_a_batch_is_one_call_and_the_user_s_params_are_left_alone(llm, monkeypat
     monkeypatch.setattr(core, "add_request", watch)
     params = scoring(1, n=3, temperature=1, extra_args={"mine": 1})
     generate(llm, PROMPTS[:2], params)
-    generate(llm, PROMPTS[:1], scoring(1, skip_reading_prefix_cache=True))
+    generate(llm, PROMPTS[:1], scoring(1))
     *first, second = seen
     assert first == [first[0]] * 6
     assert None is not first[0].call != second.call
-    assert (first[0].recompute, second.recompute) == (False, True)
     assert params.extra_args == {"mine": 1}
 
 

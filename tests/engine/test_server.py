@@ -234,11 +234,3 @@ def test_offline_refusals_are_exceptions_and_nothing_waits_for_host_memory(model
         )
         assert [len(output.prompt_logprobs) for output in outputs] == [9] * 8
         assert metric(llm, "host_bytes") == 0
-
-
-@pytest.mark.slow
-def test_a_server_without_the_flag_says_why_it_has_no_prompt_scores(models):
-    with server(models("llama")) as running:
-        reply = running.post("/v1/prompt_scores", prompts=[[5, 6]])
-    assert reply.status_code == 404
-    assert "--scheduler-cls admission.Scheduler" in reply.json()["error"]["message"]

@@ -4,11 +4,14 @@ import asyncio
 import json
 
 import pytest
+from vllm import SamplingParams
+from vllm.engine.protocol import StreamingInput
+from vllm.exceptions import VLLMValidationError
 from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from admission.cost.host import host_bytes
-from admission.engine.frontend.state import front_ends
+from admission.engine.frontend.front_end import front_ends
 
 ROUTE = "/v1/completions"
 BUDGET = "memory: {host_budget: 4MiB}\n"
@@ -17,6 +20,12 @@ LARGE = {"prompt": PROMPT, "prompt_logprobs": 30, "max_tokens": 1}  # over half 
 SMALL = LARGE | {"prompt": PROMPT[:10]}
 CHAT = {"messages": [{"role": "user", "content": "ab " * 300}], "max_tokens": 1}
 WIDE = {"logprobs": True, "top_logprobs": 2000}
+RESPONSE = {"input": "ab", "max_output_tokens": 9}
+WIDE_RESPONSE = RESPONSE | {
+    "include": ["message.output_text.logprobs"],
+    "top_logprobs": 2000,
+    "ignore_eos": True,
+}
 HUGE = LARGE | {"prompt_logprobs": -1}
 
 
@@ -66,7 +75,7 @@ async def finish(server, *tasks):
 async def edit_policy(server, text):
     front = front_ends[server.engine.input_processor]
     old = front.gate.policy
-    front.policy_source.path.write_text(text)
+    front.gate.policy_source.path.write_text(text)
     await until(lambda: front.gate.policy is not old)
 
 
@@ -81,6 +90,9 @@ async def edit_policy(server, text):
         (ROUTE, {"prompt": [5], "logprobs": -1, "max_tokens": 50, "ignore_eos": True}),
         ("/v1/chat/completions", CHAT | {"prompt_logprobs": -1}),
         ("/v1/chat/completions", CHAT | WIDE | {"n": 30}),
+        ("/v1/chat/completions", CHAT | WIDE | {"n": 300, "stream": True}),
+        ("/v1/responses", WIDE_RESPONSE),
+        ("/v1/responses", WIDE_RESPONSE | {"stream": True}),
         ("/v1/chat/completions/batch", WIDE | {"messages": [CHAT["messages"]] * 30}),
         (
             "/inference/v1/generate",
@@ -244,9 +256,9 @@ def test_an_edited_max_wait_turns_a_waiter_into_a_503(run, server):
         assert b"queue.max_wait" in (await waiting).body
         # Back to waiting without a limit, for the other tests.
         front = front_ends[server.engine.input_processor]
-        front.policy_source.path.write_text(BUDGET)
+        front.gate.policy_source.path.write_text(BUDGET)
         while front.gate.policy.queue.max_wait:
-            front.follow_policy()
+            front.gate.follow_policy()
             await asyncio.sleep(0.05)
         return await finish(server, running, waiting)
 
@@ -299,3 +311,67 @@ def test_observing_changes_nothing_and_counts(run, serve, stock):
     counted = [line for line in counted if line.endswith(" 1.0")]
     assert len(counted) == 2
     assert all('mode="observe"' in line for line in counted)
+
+
+def test_a_response_s_stream_gets_a_400_for_a_fatal_parameter(run, server):
+    body = RESPONSE | {"stream": True, "logit_bias": dict.fromkeys(range(1025), 1)}
+    reply = run(server.call("/v1/responses", body))
+    assert reply.status == 400
+    assert json.loads(reply.body)["error"]["param"] == "logit_bias"
+
+
+def test_a_response_s_first_events_do_not_wait_for_its_first_token(run, server):
+    async def scenario():
+        events = []
+
+        async def read(piece):
+            events.append(piece)
+
+        call = await start(
+            server, RESPONSE | {"stream": True}, "/v1/responses", read=read
+        )
+        assert b"response.created" in events[0]
+        return await finish(server, call)
+
+    assert run(scenario()) == [200]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (ROUTE, {"prompt": PROMPT, "echo": True, "logprobs": 70}),
+        ("/v1/responses", WIDE_RESPONSE | {"top_logprobs": 150}),
+    ],
+)
+def test_a_stream_that_has_waited_too_long_is_a_503(run, serve, path, body):
+    server = serve(BUDGET + "queue: {max_wait: 0.1}")
+    server.core.answers_at_once = False
+    state = server.app.state
+    state.enable_server_load_tracking, state.server_load_metrics = True, 0
+
+    async def scenario():
+        running = await start(server, LARGE)
+        refused = await server.call(path, body | {"stream": True})
+        assert "queue.max_wait" in json.loads(refused.body)["error"]["message"]
+        return [refused.status, *await finish(server, running)]
+
+    assert run(scenario()) == [503, 200]
+    assert (state.server_load_metrics, gate(server).held_bytes) == (0, 0)
+
+
+@pytest.mark.parametrize("form", ["text", "dict", "pieces"])
+def test_a_text_is_charged_for_all_its_tokens(run, server, form):
+    server.core.answers_at_once = form != "pieces"
+    params = SamplingParams(max_tokens=1, prompt_logprobs=100)
+
+    async def pieces(text):
+        yield StreamingInput(text)
+
+    async def generate(text):
+        prompt = {"text": text, "dict": {"prompt": text}, "pieces": pieces(text)}[form]
+        return [out async for out in server.engine.generate(prompt, params, "0")]
+
+    with pytest.raises(VLLMValidationError, match="4 MiB is available"):
+        run(generate("ab " * 600))
+    if form != "pieces":
+        assert run(generate("ab " * 9))[-1].prompt == "ab " * 9

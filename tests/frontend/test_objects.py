@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from vllm.logprobs import Logprob
 
-from admission.engine.frontend.rows import Rows
+from admission.engine.frontend.results.logprob_arrays import Rows
 from tests.frontend.conftest import awkward_scores
 
 

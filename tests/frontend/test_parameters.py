@@ -6,7 +6,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
-from admission.engine.frontend.parameters import first_fault
+from admission.engine.parameters import first_fault
 
 ROUTE = "/v1/completions"
 

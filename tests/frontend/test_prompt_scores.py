@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,8 +14,9 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import LogprobsTensors
 
 import admission
-from admission.engine.frontend.state import front_ends
-from admission.engine.tags import tags_of
+from admission.engine.frontend.front_end import front_ends
+from admission.engine.frontend.scores.arguments import MAX_PROMPTS
+from admission.engine.messages import tags_of
 
 ROUTE = "/v1/prompt_scores"
 PROMPTS = [[5, 6, 7, 8], [9], [10, 11, 12]]
@@ -207,7 +210,6 @@ def test_requests_carry_the_call_s_options_and_end_when_the_client_leaves(run, s
     first, second = (tags_of(r.sampling_params) for r in server.core.added)
     assert (first.call, first.user) == (second.call, second.user)
     assert first.user
-    assert not first.recompute
 
 
 @pytest.mark.parametrize(
@@ -251,3 +253,62 @@ def test_the_api_key_guards_the_route_and_the_docs_list_it(run, serve, server):
     route = json.loads(run(server.call("/openapi.json")).body)["paths"][ROUTE]["post"]
     schema = route["requestBody"]["content"]["application/json"]["schema"]
     assert {"prompts", "start", "given_ids", "user"} <= schema["properties"].keys()
+
+
+def test_a_rank_that_is_out_of_range_is_not_blamed_on_a_prompt(run, server):
+    headers = [(b"x-data-parallel-rank", b"3")]
+    reply = run(server.call(ROUTE, {"prompts": PROMPTS}, headers=headers))
+    assert reply.status == 400
+    assert b"data_parallel_rank 3 is out of range" in reply.body
+    assert b"prompt" not in reply.body
+
+
+@pytest.mark.parametrize(
+    ("count", "words"),
+    [
+        (MAX_PROMPTS + 1, "prompts has 262,145 items; the limit for a call is 262,144"),
+        (100_000, "prompts cannot be served: .* 64 MiB is available"),
+    ],
+)
+def test_many_short_prompts_are_refused_as_such(run, server, count, words):
+    server.core.answers_at_once = False
+    reply = run(server.call(ROUTE, {"prompts": [[5, 6]] * count}))
+    assert reply.status == 400
+    assert re.search(words, reply.body.decode())
+    assert not server.core.added
+
+
+@pytest.mark.parametrize(("count", "length"), [(3000, 2), (300, 500)])
+def test_a_call_s_prompts_stay_within_its_charge(
+    run, server, monkeypatch, count, length
+):
+    monkeypatch.setattr("admission.engine.frontend.scores.arguments.MAX_IN_FLIGHT", 256)
+    gate, charged = front_ends[server.engine.input_processor].gate, []
+    states, in_flight = server.engine.output_processor.request_states, []
+    prompts = [[300 + number % 300] * length for number in range(count)]
+    body = json.dumps({"prompts": prompts, "start": length - 1}).encode()
+    server.core.answers_at_once = False
+
+    async def answer_late():
+        call = asyncio.create_task(server.call(ROUTE, body))
+        while not call.done():
+            added = len(server.core.added)
+            await asyncio.sleep(0.01)
+            if added == len(server.core.added):
+                charged.append(gate.held_bytes)
+                in_flight.append(len(states))
+                while server.core.added:
+                    server.core.answer(server.core.added.pop(0))
+        return call.result()
+
+    run(server.call(ROUTE, {"prompts": []}))
+    tracemalloc.start()
+    try:
+        reply = run(answer_late())
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    ids = safetensors.numpy.load(reply.body)["token_ids"]
+    assert ids[:, 0].tolist() == [prompt[-1] for prompt in prompts]
+    assert max(in_flight) == 256
+    assert peak <= max(charged) <= 2 * peak

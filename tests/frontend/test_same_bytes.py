@@ -1,17 +1,23 @@
 """The plugin's responses against stock's, on the same made-up engine outputs."""
 
 import asyncio
+import functools
 import json
 import re
 from unittest import mock
 
 import numpy as np
 import pytest
+from fastapi import Request
+from fastapi.responses import JSONResponse
 from vllm import SamplingParams
+from vllm.entrypoints.openai.completion import api_router as completion_router
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.sampling_params import RequestOutputKind
 
-from admission.engine.frontend import spelling, writer
-from admission.engine.frontend.rows import Rows
+from admission.engine.frontend.results import completion_json, json_text
+from admission.engine.frontend.results.logprob_arrays import Rows
 from tests.frontend.conftest import awkward_scores
 
 TEXT = 'He said "héllo" \\ to\t世界 🙂🙂, ไทย\x00\x7f\u2028 and \ufffd left.\n'
@@ -56,7 +62,7 @@ def distinct_scores(targets, top_k):
 def assert_same(run, ours, stock, path, body, *, written=True):
     """`written` means by the plugin, with no `Logprob` made for any entry."""
     expected = run(stock.call(path, body))
-    with spy_on(spelling, "floats") as writing, spy_on(Rows, "objects") as unpacking:
+    with spy_on(json_text, "floats") as writing, spy_on(Rows, "objects") as unpacking:
         reply = run(ours.call(path, body))
     assert (reply.status, expected.status) == (200, 200), reply.body
     assert b'"error":{' not in expected.body
@@ -197,8 +203,7 @@ def test_batched_chat(run, ours, stock):
 @pytest.mark.parametrize("top_k", [0, 20])
 def test_responses(run, ours, stock, top_k, stream):
     body = RESPONSE | {"top_logprobs": top_k, "stream": stream}
-    narrow_stream = stream and top_k == 0
-    assert_same(run, ours, stock, "/v1/responses", body, written=not narrow_stream)
+    assert_same(run, ours, stock, "/v1/responses", body, written=False)
 
 
 def test_a_stored_response_keeps_its_logprobs(run, ours):
@@ -221,9 +226,8 @@ def test_a_stored_response_keeps_its_logprobs(run, ours):
 def test_token_route(run, ours, stock, params, mode, stream):
     body = {"token_ids": IDS, "sampling_params": {"max_tokens": 9, **params}}
     body |= {"output_mode": mode, "stream": stream}
-    # vLLM itself writes these from arrays.
-    flat = mode == "tokens" and not stream and "prompt_logprobs" not in params
-    assert_same(run, ours, stock, "/inference/v1/generate", body, written=not flat)
+    written = "prompt_logprobs" in params and not stream
+    assert_same(run, ours, stock, "/inference/v1/generate", body, written=written)
 
 
 @pytest.mark.parametrize(
@@ -252,10 +256,36 @@ def test_token_route_s_flat_prompt_logprobs(run, ours, stock):
 def test_tokens_as_ids_by_the_server_s_flag(run, serve):
     flag = "--return-tokens-as-token-ids"
     ours, stock = (serve(policy, flag) for policy in ("", None))
-    assert_same(run, ours, stock, "/v1/responses", RESPONSE | {"top_logprobs": 3})
-    params = {"max_tokens": 3, "logprobs": 3}
-    body = {"token_ids": IDS, "sampling_params": params, "output_mode": "text"}
-    assert_same(run, ours, stock, "/inference/v1/generate", body)
+    assert_same(run, ours, stock, ROUTE, ECHO)
+    body = CHAT | {"logprobs": True, "top_logprobs": 3}
+    assert_same(run, ours, stock, "/v1/chat/completions", body)
+
+
+@pytest.mark.parametrize("replaced", ["route", "serving"])
+def test_other_code_on_a_written_route_gets_real_logprobs(run, serve, replaced):
+    """As an endpoint plugin's would."""
+    seen = []
+
+    class Serving(OpenAIServingCompletion):
+        async def create_completion(self, *args):
+            seen.append(await super().create_completion(*args))
+            return seen[-1]
+
+    @functools.wraps(completion_router.create_completion)
+    async def endpoint(request: CompletionRequest, raw_request: Request):
+        serving = raw_request.app.state.openai_serving_completion
+        seen.append(await serving.create_completion(request, raw_request))
+        return JSONResponse({})
+
+    for server in serve(""), serve(None):
+        if replaced == "route":
+            server.app.add_api_route(ROUTE, endpoint, methods=["POST"])
+            server.app.routes.insert(0, server.app.routes.pop())
+        else:
+            server.app.state.openai_serving_completion.__class__ = Serving
+        assert run(server.call(ROUTE, ECHO | {"prompt_logprobs": 2})).status == 200
+    assert seen[0].choices == seen[1].choices
+    assert len(seen[0].choices[0].logprobs.tokens) > 20
 
 
 def causal_scores(targets, top_k):
@@ -283,8 +313,8 @@ def test_rows_that_prompts_share_are_written_once(run, ours, stock, seed):
     with (
         mock.patch.object(ours.core, "scores", causal_scores),
         mock.patch.object(stock.core, "scores", causal_scores),
-        spy_on(writer, "_columns") as columns,
-        spy_on(writer, "_entries") as entries,
+        spy_on(completion_json, "_columns") as columns,
+        spy_on(completion_json, "_entries") as entries,
     ):
         assert_same(run, ours, stock, ROUTE, body)
     for spy in columns, entries:
@@ -331,7 +361,9 @@ def test_python_results(run, ours, stock, options):
 def test_other_calls_are_answered_while_a_response_is_written(run, ours):
     async def health_checks_during_writing():
         body = ECHO | {"prompt": IDS * 13, "logprobs": 20}
-        with mock.patch.object(writer, "_columns", wraps=writer._columns) as spy:
+        with mock.patch.object(
+            completion_json, "_columns", wraps=completion_json._columns
+        ) as spy:
             large = asyncio.create_task(ours.call(ROUTE, body))
             progress = set()
             while not large.done():

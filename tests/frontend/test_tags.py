@@ -1,25 +1,15 @@
 """What the scheduler is told about a request, seen at the engine core's door."""
 
-import copy
-import pickle
-
 import pytest
 from vllm import SamplingParams
 
-from admission.engine.frontend.exchange import Exchange, current_exchange
-from admission.engine.frontend.recompute import asks_to_recompute
-from admission.engine.tags import Tags, tags_of
+from admission.engine.frontend.call import Call, current_call
+from admission.engine.frontend.gate.exchange import Exchange
+from admission.engine.messages import Tags, tags_of
 
 ROUTE = "/v1/completions"
 PLAIN = {"prompt": [[5, 6, 7], [5, 6, 8]], "max_tokens": 1, "temperature": 0.5}
 SCORING = PLAIN | {"prompt_logprobs": 1}
-COPIES = [
-    lambda params: params,
-    copy.copy,
-    copy.deepcopy,
-    SamplingParams.clone,
-    lambda params: pickle.loads(pickle.dumps(params)),
-]
 
 
 @pytest.fixture(scope="module")
@@ -83,28 +73,27 @@ def test_an_exchange_s_later_requests_are_another_call(ours, sent):
     params = SamplingParams(max_tokens=1, prompt_logprobs=1)
 
     async def tool_loop():
-        exchange = Exchange({})
-        current_exchange.set(exchange)
+        call = Call(Exchange({"path": ""}, None, None))
+        current_call.set(call)
         for turn in "ab":
             prompt = {"type": "token", "prompt_token_ids": [5, 6, 7]}
             async for _ in ours.engine.generate(prompt, params, turn):
                 pass
-        exchange.call.close()
+        call.close()
 
     first, second = map(tags_of, sent(ours, tool_loop()))
     assert first.call != second.call
     assert params.extra_args is None
 
 
-@pytest.mark.parametrize("choice", [None, True, False])
-def test_only_an_explicit_true_asks_to_recompute(ours, post, choice):
-    options = {"prompt_logprobs": 1, "max_tokens": 1}
-    options |= {} if choice is None else {"skip_reading_prefix_cache": choice}
-    body = {"token_ids": [5, 6, 7], "sampling_params": options}
-    assert post(ours, body, "/inference/v1/generate")[0].recompute == bool(choice)
-    params = SamplingParams(**options)
-    for first in COPIES:
-        for second in COPIES:
-            copied = second(first(params))
-            assert copied == params
-            assert asks_to_recompute(copied) == bool(choice)
+def test_a_request_that_a_route_adds_by_itself_is_no_part_of_its_call(ours, sent):
+    params = SamplingParams(max_tokens=1, prompt_logprobs=1)
+
+    async def tool_loop():
+        with Call(Exchange({"path": ""}, None, None)).as_current():
+            for turn in "ab":
+                prompt = {"type": "token", "prompt_token_ids": [5, 6, 7]}
+                await (await ours.engine.add_request(turn, prompt, params)).get()
+
+    first, second = map(tags_of, sent(ours, tool_loop()))
+    assert first.call != second.call

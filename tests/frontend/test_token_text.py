@@ -4,7 +4,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from admission.engine.frontend.token_text import TokenText
+from admission.engine.frontend.results.token_text import TokenText
 from admission.engine.versions import IS_0_35
 from admission.testbed.models import make_tokenizer
 

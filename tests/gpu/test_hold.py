@@ -4,18 +4,21 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker as VllmWorker
 
 from admission.controller.budget import Budget
-from admission.controller.plan import Job, Span, StepPlan, StepReport
+from admission.controller.plan import Job, Span, StepPlan
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.cost.step import Load, Output, Shapes
-from admission.engine.messages import REPORT_KEY
-from admission.engine.worker.memory import PEAK_WITH_GAPS, WorkerMemory, results_to_host
+from admission.engine.settings import Settings, attach_settings
+from admission.engine.worker import subclasses
+from admission.engine.worker.memory import PEAK_WITH_GAPS, results_to_host
 from admission.engine.worker.stage import READING_INTERVAL_STEPS, SamplingStage
 from admission.engine.worker.stopwatch import Stopwatch
 from admission.headroom.hold import SMALL_POOL_BYTES, SPARE_BYTES
-from admission.policy import Memory
+from admission.policy import Memory, Policy
 from tests.gpu.card import DEVICE, MIB, empty
 
 PEAK = 300 * MIB
@@ -23,23 +26,30 @@ HELD = round(PEAK_WITH_GAPS * PEAK)
 SIZINGS = ["extensible", "utilization", "kv_cache_memory_bytes"]
 
 
-class Worker:
+class Runner(GPUModelRunner):
+    def __init__(self, forward):
+        self.device, self.forward, self.prompt_logprobs_worker = DEVICE, forward, None
+        self.encoder_cache = SimpleNamespace(encoder_outputs={})
+        self.model_config = SimpleNamespace(dtype=torch.uint8)
+        self.vllm_config = SimpleNamespace(ec_transfer_config=None)
+
+    def profile_run(self):
+        self.forward()
+
+
+class StockWorker(VllmWorker):
     """What vLLM's worker does to memory, for each way of sizing the KV cache."""
 
     def __init__(self, gpu, sizing="extensible", enforce=True, spare_mib=200):
-        self.model_runner = SimpleNamespace(
-            device=DEVICE,
-            profile_run=self.forward,
-            encoder_cache=SimpleNamespace(encoder_outputs={}),
-            model_config=SimpleNamespace(dtype=torch.uint8),
-            vllm_config=SimpleNamespace(ec_transfer_config=None),
-        )
+        self.model_runner = Runner(self.forward)
         self.parallel_config = SimpleNamespace(worker_extension_cls="")
         is_given = sizing == "kv_cache_memory_bytes"
         self.cache_config = SimpleNamespace(kv_cache_memory_bytes=int(is_given))
-        self.memory = WorkerMemory(self, enforce)
-        self.memory.install()
-        self.memory.set_reserve_aside()
+        self.vllm_config = SimpleNamespace(scheduler_config=SimpleNamespace())
+        policy = Policy(mode="enforce" if enforce else "observe")
+        attach_settings(self.vllm_config, Settings(SimpleNamespace(policy=policy)))
+        self.load_model()
+        self.memory = self.admission_memory
         self.model_runner.profile_run()
         torch.cuda.empty_cache()
         if sizing == "utilization":
@@ -75,7 +85,11 @@ class Worker:
     def reload_weights(self):
         torch.cuda.empty_cache()
 
-    finish_weight_update = reload_weights
+    finish_weight_update = load_model = reload_weights
+
+
+class Worker(subclasses.Worker, StockWorker):
+    pass
 
 
 def stage_of(worker):
@@ -93,7 +107,7 @@ def stage_of(worker):
 
 
 def report_of(stage):
-    return StepReport(*stage.finish()[REPORT_KEY].tolist())
+    return stage.finish()
 
 
 def test_with_nothing_held_a_neighbour_ends_the_forward_pass(gpu):

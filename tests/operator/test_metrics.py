@@ -14,8 +14,8 @@ def metrics():
     return Metrics(CollectorRegistry(), MODEL)
 
 
-def busy_tally():
-    tally = Tally()
+def busy_tally(tally=None):
+    tally = tally or Tally()
     tally.count("decisions", "split", "enforce")
     tally.count("scored_rows", "computed", amount=750)
     tally.count("scored_rows", "cache", amount=250)
@@ -69,28 +69,39 @@ def test_promtool_finds_nothing_to_lint(metrics):
     promtool("check", "metrics", stdin=generate_latest(metrics.registry).decode())
 
 
+def test_a_tally_that_is_not_drained_is_bounded_and_loses_no_count(monkeypatch):
+    monkeypatch.setattr("admission.metrics.tally.MAX_EXACT_SAMPLES", 100)
+    tally = Tally()
+    for value in range(50_000):
+        tally.observe("chunk_rows", value)
+    ((_, _, values),) = tally.drain()
+    assert len(values) == 50_000 > 10 * len(set(values))
+    assert sum(values) == pytest.approx(sum(range(50_000)), rel=1e-3)
+    assert tally.drain() == []
+
+
 def test_the_log_has_a_line_for_each_interval_with_traffic():
-    log = TrafficLog(interval_seconds=10, now=0)
-    log.note(busy_tally().drain())
-    log.note(busy_tally().drain())
+    log = TrafficLog(tally := Tally(), interval_seconds=10, now=0)
+    busy_tally(tally).drain()
+    busy_tally(tally)
     assert log.line(now=9) is None
     assert log.line(now=10) == (
         "Scoring: 200.0 rows/s, Tokens skipped: 10.0%, Headroom: 200 MiB, "
         "Budget: 160 MiB, Deferred: 0 reqs, "
         "Decisions: admit=0 shrink=0 split=2 defer=0 refuse=0"
     )
-    log.note([("headroom_bytes", (), [1024])])
+    tally.set("headroom_bytes", 1024)
+    tally.count("decisions", "admit", "enforce")
     assert log.line(now=20) is None
-    log.note([("deferred_requests", (), [3])])
+    tally.set("deferred_requests", 3)
     assert "Headroom: 1 KiB, Budget: 160 MiB, Deferred: 3 reqs" in log.line(now=30)
 
 
 def test_the_log_says_that_observe_mode_only_would_have_acted():
-    log = TrafficLog(interval_seconds=10, now=0)
-    log.note([("decisions", ("refuse", "observe"), [1])])
-    log.note(
-        [("prompt_tokens", ("reuse",), [3]), ("prompt_tokens", ("computed",), [1])]
-    )
+    log = TrafficLog(tally := Tally(), interval_seconds=10, now=0)
+    tally.count("decisions", "refuse", "observe")
+    tally.count("prompt_tokens", "reuse", amount=3)
+    tally.count("prompt_tokens", "computed")
     line = log.line(10)
     assert "Would skip: 75.0%" in line
     assert "Would decide: admit=0 shrink=0 split=0 defer=0 refuse=1" in line

@@ -1,4 +1,4 @@
-"""`admission.read_metrics` and the heartbeat, on real offline engines."""
+"""`admission.read_metrics`, on real offline engines."""
 
 import time
 from importlib.metadata import version
@@ -7,7 +7,7 @@ import pytest
 from vllm import SamplingParams
 
 import admission
-from admission.engine.heartbeat import BEAT_SECONDS, READING_SECONDS
+from admission.engine.core import READING_SECONDS
 from tests.operator.prometheus import eventually
 from tests.support import MIB, engine, random_tokens
 from tests.support.engines import OWN_PROCESS, as_a_known_program
@@ -69,7 +69,7 @@ def test_an_idle_engine_reads_its_headroom_unless_it_sleeps(models):
 
         llm.sleep(level=0)
         llm.collective_rpc("set_headroom", args=(200 * MIB,))
-        time.sleep(READING_SECONDS + 2 * BEAT_SECONDS)
+        time.sleep(READING_SECONDS)
         assert headroom(llm) > 300 * MIB
 
         llm.wake_up()

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from vllm.v1.request import RequestStatus
 
-from admission.engine.tags import Tags, set_tags
+from admission.engine.messages import Tags, set_tags
 from tests.support import plain, random_tokens, scoring
 from tests.support.bare import BareEngine, TimedEngine
 from tests.support.bare_worker import true_scores

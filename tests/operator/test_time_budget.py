@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from admission.latency.time_budget import FLOOR_TOKENS, Chunk, TimeBudget, logger
+from admission.latency.time_budget import FLOOR_TOKENS, Cut, TimeBudget, logger
 from admission.latency.work import decode_work
 from benchmarks.simulation import (
     FLOODS,
@@ -106,25 +106,25 @@ def test_an_impossible_target_is_logged_once_and_prefill_moves(caplog, monkeypat
 
 
 def test_observing_learns_the_limit_from_steps_that_have_none():
-    budget, chunk = TimeBudget(0.05, enforcing=False), Chunk(0, 4000, range(4000), 1)
+    budget, cut = TimeBudget(0.05, enforcing=False), Cut(0, 4000, range(4000), 1)
     for step in range(100):
-        budget.launch(step, DECODES, [chunk])
+        budget.launch(step, DECODES, [cut])
         budget.finish(step, 0.117 * step)
     assert 1000 < budget.token_limit(DECODES, 8192) < 2000  # the truth is 1,500
     assert not budget.is_out_of_reach
 
 
-def test_a_chunk_is_never_cut_below_what_the_model_can_take():
+def test_a_cut_is_never_cut_below_what_the_model_can_take():
     allowance = TimeBudget(0.05).allowance(DECODES)
-    assert allowance.tokens_for(Chunk(0, 1000), min_tokens=500) == 500
-    allowance.grant(Chunk(0, 1000), 500, took_the_rest=False)
-    assert allowance.tokens_for(Chunk(0, 1000), min_tokens=500) == 0
+    assert allowance.tokens_for(Cut(0, 1000), min_tokens=500) == 500
+    allowance.grant(Cut(0, 1000), 500, took_the_rest=False)
+    assert allowance.tokens_for(Cut(0, 1000), min_tokens=500) == 0
 
 
 def test_only_what_is_granted_is_charged():
-    allowance, chunk = TimeBudget(0.05).allowance(DECODES), Chunk(0, 1000)
-    assert [allowance.tokens_for(chunk) for _ in range(2)] == [64, 64]
-    allowance.grant(chunk, 40, took_the_rest=False)
-    assert allowance.tokens_for(chunk) == 24
-    allowance.grant(chunk, 24, took_the_rest=True)
+    allowance, cut = TimeBudget(0.05).allowance(DECODES), Cut(0, 1000)
+    assert [allowance.tokens_for(cut) for _ in range(2)] == [64, 64]
+    allowance.grant(cut, 40, took_the_rest=False)
+    assert allowance.tokens_for(cut) == 24
+    allowance.grant(cut, 24, took_the_rest=True)
     assert allowance.is_spent

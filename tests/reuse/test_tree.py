@@ -26,7 +26,7 @@ def sheet_for(tokens, top_k=1, first_row=0, **options):
 
 def known_rows(lender, *args, **kwargs):
     sheet = sheet_for(*args, **kwargs)
-    planner = Planner(lender.ledger, sheet, too_old=0, now=1, step_cost=0)
+    planner = Planner(lender.ledger, sheet, stale_until=0, now=1, step_cost=0)
     pieces = planner.rows(lender.tree.path(sheet.prompt))
     return pieces[-1].end if pieces else 0
 
@@ -35,7 +35,7 @@ def score(lender, *args, **kwargs):
     """Borrow what is known and compute the rest. Each row's score is its target."""
     sheet = sheet_for(*args, **kwargs)
     assert lender.consider(sheet, now=1, num_requests=1)
-    lender.admit(sheet, now=1)
+    lender.take_loan(sheet, now=1)
     run = sheet.run
     targets, width = (
         sheet.prompt.tokens[1 + run.first_row :],

@@ -21,7 +21,7 @@ from tests.scoring.conftest import (
 )
 
 INF, NAN = torch.inf, torch.nan
-ODD = 8192 + 1035  # a segment, a run of every lane, and part of one more run
+ODD = 8192 + 1035  # a band, a vector for every lane, and part of one more
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, on NaN
 
@@ -43,7 +43,7 @@ MARKS = {"triton": needs_interpreter, "gpu": needs_gpu}
 @pytest.fixture(params=[pytest.param(name, marks=MARKS.get(name, ())) for name in WAYS])
 def way(request, monkeypatch):
     # Lets a small chunk cut a small vocabulary into several tiles.
-    monkeypatch.setattr("admission.cost.tiling.MIN_GPU_SEGMENTS", 1)
+    monkeypatch.setattr("admission.cost.tiling.MIN_GPU_BANDS", 1)
     return WAYS[request.param]
 
 
@@ -131,7 +131,7 @@ def awkward_rows():
         "descending": (torch.arange(ODD) / -512, 0),
         "fewer finite than k": (few, 5000),
         "a target at -inf": (few, 9000),
-        "a first segment of -inf": (late, 9000),
+        "a first band of -inf": (late, 9000),
         "masked with the lowest float": (few.clamp_min(torch.finfo().min), 2),
         "far from zero": (noise - 4096, 9),
         "all NaN": (torch.full((ODD,), NAN), 3),

@@ -14,10 +14,9 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from admission.engine.messages import WorkerProfile, plan_in
+from admission.engine.messages import Tags, WorkerProfile, plan_in, set_tags
 from admission.engine.scheduler.startup import shapes_from_config
 from admission.engine.settings import settings_of
-from admission.engine.tags import Tags, set_tags
 from admission.policy import parse_policy
 from tests.support.bare_worker import NEW_TOKEN, BareWorker
 from tests.support.engines import core_of, engine, models_inspected_here
@@ -104,11 +103,9 @@ class BareEngine:
             )
             settings.policy_source.policy = parse_policy(policy.encode(), origin="test")
             settings.core_is_in_process, settings.is_known_program = not sealed, True
-        self._updates = []
         self.scheduler = scheduler_for(self.config, blocks)
         if plugin:
             self.scheduler.lender.step_tokens = 400  # as for 8B on an H100
-            self.scheduler.reporter.send = self._updates.extend
         self.worker = BareWorker(self.scheduler, blocks, headroom)
         self.scores, self.errors, self.finished = {}, {}, []
         # The requests that were given a token which rests on the wrong KV.
@@ -170,11 +167,10 @@ class BareEngine:
 
     def counts(self):
         """The counters' growth since the last call."""
-        self.scheduler.reporter.report()
+        self.scheduler.tick()
         counts = Counter()
-        for name, labels, values in self._updates:
+        for name, labels, values in self.scheduler.tally.drain():
             counts[name, *labels[:1]] += sum(values)
-        self._updates.clear()
         return counts
 
     def execute(self, scheduled):

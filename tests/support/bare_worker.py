@@ -9,7 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.outputs import ModelRunnerOutput
 
 from admission.controller.plan import StepReport
-from admission.engine.messages import REPORT_KEY, column_key, plan_in
+from admission.engine.messages import pack, plan_in
 from admission.engine.versions import IS_0_35
 
 NEW_TOKEN, WRONG_TOKEN = 9, 8
@@ -117,8 +117,8 @@ class BareWorker:
 
     def _score(self, plan, found, output):
         failure = self.failures.popleft() if self.failures else None
-        tensors = output.prompt_token_id_logprobs_dict
-        for index, job in enumerate(plan.jobs if failure != "scoring" else ()):
+        jobs = []
+        for job in plan.jobs if failure != "scoring" else ():
             column = torch.from_numpy(
                 np.concatenate(
                     [self._rows(*span, *found[span[0]]) for span in job.spans]
@@ -126,15 +126,14 @@ class BareWorker:
             )
             wide = column[:, None] + torch.arange(1 + job.output.top_k)
             columns = wide.int(), wide.float(), column.nan_to_num(-1).long()
-            for name, values in zip(job.output.columns, columns, strict=True):
-                tensors[column_key(index, name)] = values
+            jobs.append(dict(zip(job.output.columns, columns, strict=True)))
         if failure == "sampling":
             output.sampled_token_ids = [[0] * len(t) for t in output.sampled_token_ids]
         estimate = plan.estimated_bytes(self._scheduler.controller.shapes)
         report = StepReport(
             self.headroom, estimate, estimate, bool(failure), failure == "sampling"
         )
-        tensors[REPORT_KEY] = torch.tensor(report)
+        output.prompt_token_id_logprobs_dict = pack(report, jobs)
 
     def _rows(self, req_id, start, end, weights, fault):
         if fault:

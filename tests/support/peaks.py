@@ -7,9 +7,9 @@ from unittest import mock
 import numpy as np
 from vllm import SamplingParams
 
-from admission.engine.frontend import pricing
-from admission.engine.frontend.calls import Call
-from admission.engine.frontend.state import front_ends
+from admission.engine.frontend.front_end import front_ends
+from admission.engine.frontend.gate.pricing import Price
+from admission.engine.frontend.gate.tickets import Ticket
 from tests.support import front_end
 from tests.support.synthetic_server import SyntheticServer
 
@@ -102,20 +102,24 @@ async def _run(
             prompts = [text[:2]] * count
         sends = [front_end.objects(prompt, **options) for prompt in prompts]
         # As `LLM` does, count the whole batch as one call.
-        call = Call(front_ends[server.engine.input_processor])
+        ticket = Ticket(front_ends[server.engine.input_processor].gate)
         params = SamplingParams(**{"max_tokens": 1} | options)
-        estimates = [sum(pricing.request_bytes(call, params, len(p)) for p in prompts)]
+        for prompt in prompts:
+            Price(ticket, params, len(prompt)).add_to_ticket()
+        estimates = [ticket.needed_bytes]
     elif name in _PROMPTS_OVER_HTTP:
         sends = [_PROMPTS_OVER_HTTP[name](prompts, top_k)]
     else:
         route, stream = _SAMPLED_OVER_HTTP[name]
         sends = [front_end.sampled(route, rows, top_k, stream)]
 
-    def close(call: Call, original: Callable[[Call], None] = Call.close) -> None:
-        estimates.append(call.needed_bytes)
-        original(call)
+    def close(
+        ticket: Ticket, original: Callable[[Ticket], None] = Ticket.close
+    ) -> None:
+        estimates.append(ticket.needed_bytes)
+        original(ticket)
 
-    with mock.patch.object(Call, "close", close):
+    with mock.patch.object(Ticket, "close", close):
         if traced:
             tracemalloc.start()
         try:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -116,8 +116,8 @@ class SyntheticCore:
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return ("generate",)
 
-    async def call_utility_all_async(self, *args: Any) -> None:
-        pass
+    async def call_utility_all_async(self, *args: Any) -> list[Any]:
+        return []
 
     def shutdown(self, timeout: float | None = None) -> None:
         pass
@@ -149,6 +149,7 @@ class SyntheticServer:
         *,
         gone: asyncio.Event | None = None,
         read: Callable[[bytes], Awaitable[None]] | None = None,
+        headers: Sequence[tuple[bytes, bytes]] = (),
     ) -> Reply:
         """POST `body`, or GET. The client leaves when `gone` is set.
 
@@ -179,7 +180,7 @@ class SyntheticServer:
             "method": "GET" if body is None else "POST",
             "path": path,
             "query_string": b"",
-            "headers": [(b"content-type", b"application/json")],
+            "headers": [(b"content-type", b"application/json"), *headers],
         }
         await self.app(scope, receive, send)
         return Reply(start["status"], dict(start["headers"]), b"".join(pieces))

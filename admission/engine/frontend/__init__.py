@@ -1,43 +1,32 @@
-"""What the plugin adds to the process that takes requests: `LLM` or an API server."""
+"""What the plugin adds to the process that takes requests: `LLM` or an API server.
+
+The files here patch vLLM, and join three parts: `gate`, `results` and `scores`.
+"""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.llm_engine import LLMEngine
-
-from admission.engine.frontend import (
-    inputs,
-    offline,
-    online,
-    outputs,
-    recompute,
-    state,
-)
-from admission.engine.patches import wrap
+from admission.engine import patches
+from admission.engine.frontend import inputs, offline, online, outputs
+from admission.engine.frontend.front_end import FrontEnd, front_ends
+from admission.engine.settings import Settings
 
 
-def install() -> None:
-    wrap(LLMEngine, "__init__")(attach_front_end)
-    wrap(AsyncLLM, "__init__")(attach_front_end)
-    for part in (recompute, inputs, outputs, offline, online):
-        part.install()
+def extend(engine: Any, settings: Settings) -> None:
+    """For a new `AsyncLLM` or `LLMEngine` that has the plugin on."""
+    _install()
+    front = FrontEnd(engine, settings.policy_source)
+    front_ends[engine.input_processor] = front_ends[engine.output_processor] = front
+    if not front.offline:
+        # Not sooner: `LLM` has no need of vLLM's HTTP stack.
+        from admission.engine.frontend import app
 
-
-def attach_front_end(
-    original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(engine, *args, **kwargs)
-    front = state.attach(engine)
-    if front is not None and not front.offline:
-        _install_http()
+        app.install()
+        front.exporter.keep_pulling()
+    patches.check()
 
 
 @functools.cache
-def _install_http() -> None:
-    # Not sooner: `LLM` has no need of vLLM's HTTP stack.
-    from admission.engine.frontend import app, routes
-
-    app.install()
-    routes.install()
+def _install() -> None:
+    for part in (inputs, outputs, offline, online):
+        part.install()

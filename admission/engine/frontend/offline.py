@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.entrypoints.common.offline import OfflineInferenceMixin
 
-from admission.engine.frontend.calls import Call, current_call
-from admission.engine.frontend.state import front_ends
+from admission.engine.frontend.call import Call
+from admission.engine.frontend.front_end import front_ends
 from admission.engine.patches import wrap
 
 
@@ -16,26 +16,26 @@ def install() -> None:
     wrap(OfflineInferenceMixin, "_run_engine")(raise_if_any_failed)
 
 
-def add_as_one_call(
-    original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any
-) -> Any:
-    front = front_ends.get(llm.llm_engine.input_processor)
-    adding = current_call.set(None if front is None else Call(front))
-    try:
-        return original(llm, *args, **kwargs)
-    finally:
-        current_call.reset(adding)
+def add_as_one_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with Call(is_batch=True).as_current():
+        return original(*args, **kwargs)
 
 
 def raise_if_any_failed(
-    original: Callable[..., list[Any]], *args: Any, **kwargs: Any
+    original: Callable[..., list[Any]], llm: Any, *args: Any, **kwargs: Any
 ) -> list[Any]:
     """vLLM would return a failed request as a short result."""
-    outputs = original(*args, **kwargs)
+    if (front := front_ends.get(llm.llm_engine.input_processor)) is None:
+        return original(llm, *args, **kwargs)
+    errors = front.failures = {}
+    try:
+        outputs = original(llm, *args, **kwargs)
+    finally:
+        front.failures = None
     failures = {
-        index: output.admission_error
+        index: errors[output.request_id]
         for index, output in enumerate(outputs)
-        if hasattr(output, "admission_error")
+        if output.request_id in errors
     }
     if not failures:
         return outputs

@@ -1,5 +1,6 @@
 """`admission.Scheduler`: vLLM's scheduler, under a memory budget and with reuse."""
 
+import logging
 import time
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ from admission.controller.plan import StepReport
 from admission.controller.record import Claim
 from admission.cost.host import engine_host_bytes
 from admission.cost.step import stock_step_bytes
-from admission.engine import messages, versions
+from admission.engine import messages, parameters, versions
 from admission.engine.scheduler import startup, translate
 from admission.engine.scheduler.cutter import Cutter
 from admission.engine.scheduler.parking import Parking
@@ -26,10 +27,13 @@ from admission.engine.scheduler.recovery import Recovery
 from admission.engine.scheduler.scores import Scores, Step
 from admission.engine.scheduler.scoring_requests import ScoringRequests
 from admission.engine.scheduler.timekeeper import Timekeeper
-from admission.metrics.reporter import Reporter
 from admission.metrics.tally import Tally
+from admission.metrics.traffic_log import TrafficLog
 from admission.reuse.run import Run
 
+logger = logging.getLogger("vllm.admission")
+
+TICK_SECONDS = 1.0
 # A step stops looking once it has passed over this many waiting requests, so that
 # its time does not grow with the queue. Fewer, while that time delays others' tokens.
 MAX_PASSED_OVER, MAX_PASSED_OVER_IF_PACED = 256, 32
@@ -88,24 +92,23 @@ class Scheduler(VllmScheduler):
         self._time = Timekeeper(limits, controller, tally)
         self.waiting = self._time.follow_policy(self.waiting)
         self._identity = startup.identity(settings)
-        self.reporter = Reporter(
-            tally,
-            self.tick,
-            self.parallel_config.data_parallel_index,
-            envs.VLLM_LOG_STATS_INTERVAL if self.collect_stats else None,
-        )
+        self._ticked_at = time.monotonic()
+        self._traffic = TrafficLog(tally, envs.VLLM_LOG_STATS_INTERVAL, self._ticked_at)
+        tally.set("policy_last_reload_successful", True)
         self._host_bytes = headroom.free_host_bytes()
-        self._vllm_clip = getattr(super(), versions.CLIP_CHUNK)
+        self._vllm_clip = getattr(super(), versions.CLIP_CUT)
         self._vllm_plan_items = getattr(super(), versions.PLAN_ENCODER_INPUTS)
 
         # The rest holds only while a step is being scheduled.
         self._is_plain = True
-        self._cutter: Cutter | None = None  # None if no chunk can be cut
+        self._cutter: Cutter | None = None  # None if no limit can bind
         self._passes_left = 0
 
     # Requests come and go.
 
     def add_request(self, request: Request) -> None:
+        if not self.requests:  # the policy may have changed while the engine was idle
+            self._tick_if_due()
         if request.request_id not in self.requests:
             self._track(request)
         super().add_request(request)
@@ -144,7 +147,17 @@ class Scheduler(VllmScheduler):
         record = translate.record_for(
             request, self._scoring_rules, self._limits, trust, now
         )
-        self.controller.admit(request.request_id, record)
+        self.controller.track(request.request_id, record)
+        # A Python front end refuses these sooner. The Rust one does not.
+        params, length = request.sampling_params, request.num_prompt_tokens
+        if (
+            self._enforces
+            and params
+            and (fault := parameters.first_fault(params, length, self.vllm_config))
+        ):
+            message = fault.args[0].removeprefix(messages.ERROR_PREFIX)
+            refusal = refusals.Refusal("parameter", message, retryable=False)
+            self.controller.refuse(request.request_id, refusal)
         if sheet := record.sheet:
             self.lender.note_arrival(sheet)
             # The host gate refuses sooner, but not every front end has one.
@@ -262,9 +275,11 @@ class Scheduler(VllmScheduler):
         sheet = None if self._is_plain else self._sheet_of(request.request_id)
         if sheet is None or not self._has_our_scorer:
             return super()._get_local_prefix_cache_hit(request, *args)
-        return self._kv.longest_hit(request, sheet, self.lender.too_old(sheet), *args)
+        return self._kv.longest_hit(
+            request, sheet, self.lender.stale_until(sheet), *args
+        )
 
-    # vLLM rounds a chunk down three times: to Mamba blocks, to multimodal items, and
+    # vLLM rounds a cut down three times: to Mamba blocks, to multimodal items, and
     # to its own alignment. Our cut goes before each, so that it breaks none of them.
 
     def _mamba_block_aligned_split(
@@ -301,7 +316,7 @@ class Scheduler(VllmScheduler):
                 self._end_scan()
         sheet = None if self._is_plain else self._sheet_of(request.request_id)
         if sheet and num_tokens:
-            self._scoring.note_chunk(request, sheet, position, position + num_tokens)
+            self._scoring.note_cut(request, sheet, position, position + num_tokens)
         return num_tokens
 
     if versions.IS_0_35:  # which has other names for them
@@ -358,7 +373,8 @@ class Scheduler(VllmScheduler):
     ) -> Any:
         output = model_runner_output
         step = self._steps_in_flight.get(id(scheduler_output))
-        report = messages.take_report(output)
+        result = messages.take_result(output)
+        report = result and result.report
         if report:
             if step and step.stock_bytes and report.estimated_bytes:
                 report = report._replace(estimated_bytes=step.stock_bytes)
@@ -366,7 +382,7 @@ class Scheduler(VllmScheduler):
         if output.kv_connector_output and output.kv_connector_output.invalid_block_ids:
             self._recovery.after_lost_kv(self.current_step)
         if step:
-            self._collect(step, output)
+            self._collect(step, result, output)
         if report and report.sampling_failed:
             self._recovery.drop_tokens(output, bool(step and step.plan.is_floor))
         if step or report:
@@ -376,10 +392,12 @@ class Scheduler(VllmScheduler):
         if step:
             self._scores.end_finished(step)
         self._time.finish_step(scheduler_output)
-        self.reporter.after_step(was_plain=step is None, is_last=not self.requests)
+        self._tick_if_due()
         return outputs
 
-    def _collect(self, step: Step, output: ModelRunnerOutput) -> None:
+    def _collect(
+        self, step: Step, result: messages.StepResult | None, output: ModelRunnerOutput
+    ) -> None:
         # Steps return in order, so any before this one never will.
         steps = list(self._steps_in_flight.values())
         lost = steps[: next(i for i, other in enumerate(steps) if other is step)]
@@ -389,7 +407,7 @@ class Scheduler(VllmScheduler):
         else:
             if lost_runs := [run for other in lost for run in other.runs.values()]:
                 self._recovery.after_lost_kv(self.current_step, lost_runs)
-            self._scores.collect(step, output)
+            self._scores.collect(step, result, output)
         for done in (*lost, step):
             del self._steps_in_flight[id(done.scheduled)]
 
@@ -402,11 +420,17 @@ class Scheduler(VllmScheduler):
 
     # What the engine core tells us between steps.
 
+    def _tick_if_due(self) -> None:
+        if time.monotonic() - self._ticked_at >= TICK_SECONDS:
+            self.tick()
+
     def tick(self) -> None:
-        """Follow the policy file and refresh the gauges."""
+        """Follow the policy file, refresh the gauges, and log the traffic."""
+        self._ticked_at = time.monotonic()
         source, lender = self._settings.policy_source, self.lender
         if result := source.poll(self.controller.clock()):
             self.tally.count("policy_reloads", result)
+            self.tally.set("policy_last_reload_successful", result == "ok")
             self.controller.policy = source.policy
         cache = self.controller.policy.cache
         if cache.fixed_model and not lender.trust.is_sealed:
@@ -420,6 +444,9 @@ class Scheduler(VllmScheduler):
         self.tally.set("cache_bytes", lender.tree.used_bytes)
         self._time.set_gauges(self.running)
         self.controller.set_gauges()
+        if self.collect_stats and (line := self._traffic.line(self._ticked_at)):
+            engine = self.parallel_config.data_parallel_index
+            logger.info("Engine %03d: vllm-admission: %s", engine, line)
 
     def note_headroom(self, headroom_bytes: int) -> None:
         self.controller.learn(StepReport(headroom_bytes))

@@ -32,7 +32,7 @@ class Cutter:
         self.is_deferred = False
 
     def cut(self, request: Request, position: int, num_tokens: int) -> int:
-        """vLLM may ask again after each time that it rounds the chunk down."""
+        """vLLM may ask again after each time that it rounds the cut down."""
         if request is self._request:
             return min(num_tokens, self._num_tokens)
         self._request, self._offered_rows, self.is_deferred = request, None, False
@@ -48,7 +48,7 @@ class Cutter:
         return num_tokens
 
     def charge(self, request: Request, position: int, num_tokens: int) -> bool:
-        """The chunk's final size. False if no more of the queue can join this step."""
+        """The cut's final size. False if no more of the queue can join this step."""
         self._request = None
         if memory := self._memory:
             sheet = memory.sheet_of(request.request_id)

@@ -83,7 +83,7 @@ class FairQueue(RequestQueue):
     def __iter__(self) -> Iterator[Request]:
         return iter(self._turns)
 
-    # A step is `open_step`, `tokens_for` each chunk, then `close_step`.
+    # A step is `open_step`, `tokens_for` each cut, then `close_step`.
 
     def open_step(self, running: list[Request], now: int) -> bool:
         """Put the running requests in order. True if one may have to give way."""
@@ -107,7 +107,7 @@ class FairQueue(RequestQueue):
         own_place = self._places.get(request, _FIRST)
         passing = [n for place, n in self._passing.values() if place < own_place]
         if passing and request not in self._kept:
-            # A chunk that was cut shows how much room there is. Otherwise the last
+            # A cut that was cut shows how much room there is. Otherwise the last
             # step does, which was full if it left a prompt unfinished.
             is_cut = position + num_tokens < request.num_tokens
             room = num_tokens if is_cut else max(num_tokens, self._last_prefill_tokens)

@@ -56,7 +56,7 @@ class KVBlocks:
             block.block_id for group in groups for block in group if not block.is_null
         }
 
-    # A request is admitted.
+    # A request is started.
 
     def is_being_filled(self, loan: Loan) -> bool:
         """vLLM copies no block that this step fills, and would stop at the request."""
@@ -70,7 +70,7 @@ class KVBlocks:
         self,
         request: Request,
         sheet: ScoreSheet,
-        too_old: int,
+        stale_until: int,
         bound: int | None = None,
     ) -> tuple[KVCacheBlocks, int, int, bool]:
         """The longer of the loan's KV and what vLLM's prefix cache may add to it.
@@ -86,10 +86,10 @@ class KVBlocks:
         # Each is how far a hit may go, and the last step whose KV is too old for it.
         # `skip_reading_prefix_cache=False` accepts any KV below the start row.
         searches = [
-            (0 if lends else sheet.next_row, too_old),
+            (0 if lends else sheet.next_row, stale_until),
             (request.get_prefix_cache_hit_limit() or 0, UNKNOWN_STEP - 1),
         ]
-        for limit, too_old in searches if sheet.takes_kv else ():
+        for limit, stale_until in searches if sheet.takes_kv else ():
             if limit <= loan.position:
                 continue
             request.prefix_cache_hit_limit = limit
@@ -98,7 +98,7 @@ class KVBlocks:
             )
             ids = (b.block_id for group in found.blocks for b in group if not b.is_null)
             step = self.ledger.oldest_step(ids, sheet.prompt.scope)
-            if position > loan.position and step > too_old:
+            if position > loan.position and step > stale_until:
                 blocks, loan.position, loan.kv_step = found, position, step
         # Any limit keeps a connector's KV out. With 0, vLLM would not count a miss.
         request.prefix_cache_hit_limit = max(loan.position, int(sheet.may_borrow))
@@ -152,7 +152,7 @@ class KVBlocks:
                     self.evict({blocks[0].block_id})
 
     def evict_unwritten(self, request: Request) -> None:
-        """vLLM hashes a chunk's blocks as it schedules it, and may then preempt it."""
+        """vLLM hashes a cut's blocks as it schedules it, and may then preempt it."""
         for group in self._groups:
             first = request.num_computed_tokens // group.block_size
             blocks = group.req_to_blocks.get(request.request_id, [])[first:]

@@ -13,19 +13,19 @@ class Limits:
     pipeline_stages: int
     has_priorities: bool
     hash_block_size: int
-    # The lowest cap that still leaves a chunk after vLLM has rounded it down. None if
+    # The lowest cap that still leaves a cut after vLLM has rounded it down. None if
     # a prompt cannot be cut.
-    least_chunk_tokens: int | None
+    least_cut_tokens: int | None
     keeps_media_whole: bool
     # A running request that gets no KV blocks may sit out, and not be preempted.
     may_stall: bool
 
     def least_tokens(self, request: Request) -> int:
-        if self.least_chunk_tokens is None:
+        if self.least_cut_tokens is None:
             return request.num_tokens
         items = request.mm_features if self.keeps_media_whole else ()
         longest = max((item.mm_position.length for item in items), default=0)
-        return self.least_chunk_tokens + longest
+        return self.least_cut_tokens + longest
 
     def smallest_cut(self, request: Request, position: int, num_tokens: int) -> int:
         """The fewest of these tokens that vLLM can take, if it takes any."""

@@ -7,12 +7,12 @@ from vllm.v1.request import Request, RequestStatus
 
 from admission.controller.record import Record
 from admission.engine.scheduler.limits import Limits
-from admission.latency.time_budget import Allowance, Chunk, TimeBudget
+from admission.latency.time_budget import Allowance, Cut, TimeBudget
 from admission.latency.work import Work, decode_work
 
 
 class Pacer:
-    """A step is `open_step`, `tokens_for` and `charge` for each chunk, `close_step`."""
+    """A step is `open_step`, `tokens_for` and `charge` for each cut, `close_step`."""
 
     def __init__(
         self,
@@ -26,12 +26,12 @@ class Pacer:
         # These are of the step that is being scheduled.
         self._decodes: Work | None = None
         self._allowance: Allowance | None = None
-        self._chunks: dict[str, Chunk] = {}
+        self._cuts: dict[str, Cut] = {}
         self._offered_tokens = 0
 
     def open_step(self, running: Sequence[Request]) -> bool:
         """Whether this step may have both decodes to protect and prefill to cap."""
-        self._allowance, self._chunks = None, {}
+        self._allowance, self._cuts = None, {}
         self._decodes = self._decode_work(running)
         if self._decodes is None:
             return False
@@ -47,34 +47,34 @@ class Pacer:
         )
         if self._decodes is None or is_decoding:
             return num_tokens
-        record, chunk = self._records[request.request_id], Chunk(position, num_tokens)
+        record, cut = self._records[request.request_id], Cut(position, num_tokens)
         if sheet := record.sheet:
             rows = range(sheet.next_row, sheet.prompt.end_row)
-            chunk = Chunk(*chunk[:2], rows, record.demand.top_k, sheet.borrowed_rows)
-        self._chunks[request.request_id] = chunk
+            cut = Cut(*cut[:2], rows, record.demand.top_k, sheet.borrowed_rows)
+        self._cuts[request.request_id] = cut
         if not self._enforces:
             return num_tokens
         self._allowance = self._allowance or self.budget.allowance(self._decodes)
-        self._offered_tokens = self._allowance.tokens_for(chunk, smallest)
+        self._offered_tokens = self._allowance.tokens_for(cut, smallest)
         return self._offered_tokens
 
     def charge(self, request: Request, num_tokens: int) -> bool:
-        """The chunk's final size. False if the step has no time left."""
+        """The cut's final size. False if the step has no time left."""
         if self._allowance is None:
             return True
-        if chunk := self._chunks.get(request.request_id):
-            took_the_rest = num_tokens == self._offered_tokens < chunk.num_tokens
-            self._allowance.grant(chunk, num_tokens, took_the_rest)
+        if cut := self._cuts.get(request.request_id):
+            took_the_rest = num_tokens == self._offered_tokens < cut.num_tokens
+            self._allowance.grant(cut, num_tokens, took_the_rest)
         return not self._allowance.is_spent
 
     def close_step(self, output: SchedulerOutput) -> None:
         if self._decodes is not None and (scheduled := output.num_scheduled_tokens):
-            chunks = [
-                chunk._replace(num_tokens=scheduled[req_id])
-                for req_id, chunk in self._chunks.items()
+            cuts = [
+                cut._replace(num_tokens=scheduled[req_id])
+                for req_id, cut in self._cuts.items()
                 if req_id in scheduled
             ]
-            self.budget.launch(id(output), self._decodes, chunks)
+            self.budget.launch(id(output), self._decodes, cuts)
 
     def token_limit(self, running: Sequence[Request]) -> int:
         if (decodes := self._decode_work(running)) is None:

@@ -11,7 +11,7 @@ class Parking:
         self._parked: dict[str, Request] = {}
         # vLLM has skipped these in this step, and will put them back in its queue.
         self._leaving: dict[str, Request] = {}
-        # These are back in the queue, and not admitted yet.
+        # These are back in the queue, and not started yet.
         self._woken: dict[str, Request] = {}
         # These must finish before a pause is complete.
         self._draining: dict[str, Request] = {}
@@ -73,7 +73,7 @@ class Parking:
         self._draining.clear()
 
     def forget(self, req_id: str) -> None:
-        """The request has been admitted, or has ended."""
+        """The request has been started, or has ended."""
         for requests in self._parked, self._woken, self._draining:
             requests.pop(req_id, None)
 

@@ -99,7 +99,7 @@ class Recovery:
             for request in self._requests.values()
             if request.status == RequestStatus.RUNNING
         }
-        # One that was admitted since may have been aborted or preempted by now.
+        # One that was started since may have been aborted or preempted by now.
         for step in self._steps_in_flight():
             for new in step.scheduled_new_reqs:
                 ids = {block_id for group in new.block_ids for block_id in group} - {0}

@@ -43,12 +43,16 @@ class Scores:
         self._requests, self._controller, self._lender = requests, controller, lender
         self._recovery, self._tally = recovery, tally
 
-    def collect(self, step: Step, output: ModelRunnerOutput) -> None:
+    def collect(
+        self, step: Step, result: messages.StepResult | None, output: ModelRunnerOutput
+    ) -> None:
         """Store the step's rows, and put finished prompts' scores in its output."""
         with_nan = [
             req_id
             for index in range(len(step.plan.jobs))
-            for req_id in self._store_rows(step, index, output)
+            for req_id in self._store_rows(
+                step, index, result.arrays(index) if result else {}
+            )
         ]
         if with_nan:
             self._recovery.after_nan({i: step.runs[i] for i in with_nan})
@@ -68,12 +72,9 @@ class Scores:
                 self._controller.end_scoring(req_id)
                 request.prefix_cache_hit_limit = request.get_prefix_cache_hit_limit()
 
-    def _store_rows(
-        self, step: Step, index: int, output: ModelRunnerOutput
-    ) -> list[str]:
+    def _store_rows(self, step: Step, index: int, columns: Columns) -> list[str]:
         """Gives the requests that got a NaN."""
         job, with_nan = step.plan.jobs[index], []
-        columns = messages.take_columns(output, index, job.output)
         has_nan = bool(columns) and _has_nan(columns)
         for (req_id, start, end), rows in job.span_rows():
             if (run := step.runs[req_id]).has_failed:

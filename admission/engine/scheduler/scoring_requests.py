@@ -15,7 +15,7 @@ AWAITED_SHARE = 0.75
 
 
 class ScoringRequests:
-    """A step is `open_step`, `may_start` and `note_chunk` for each, `close_step`."""
+    """A step is `open_step`, `may_start` and `note_cut` for each, `close_step`."""
 
     def __init__(
         self, limits: Limits, lender: Lender, kv: KVBlocks, tally: Tally, observes: bool
@@ -23,9 +23,9 @@ class ScoringRequests:
         self._limits, self._lender, self._kv, self._tally = limits, lender, kv, tally
         self._observes = observes
         self._now = 0
-        # This step's chunks that vLLM has sized, as (request, sheet, start, end).
-        self._chunks: list[tuple[Request, ScoreSheet, int, int]] = []
-        # The runs whose last chunk ended at a fork.
+        # This step's cuts that vLLM has sized, as (request, sheet, start, end).
+        self._cuts: list[tuple[Request, ScoreSheet, int, int]] = []
+        # The runs whose last cut ended at a fork.
         self._at_forks: list[tuple[Request, Run]] = []
         self._has_prefill = False
 
@@ -42,13 +42,13 @@ class ScoringRequests:
 
     def must_hold_back(self) -> bool:
         """Were no blocks left for siblings, they would evict what they wait for."""
-        self._advance_admitted()
+        self._advance_started()
         awaited = self._lender.awaited_blocks
         return awaited > 0 and awaited >= AWAITED_SHARE * self._kv.num_free_blocks()
 
     def may_start(self, sheet: ScoreSheet, num_requests: int) -> bool:
         """For a request at the front of the queue. If False, it will be woken."""
-        self._advance_admitted()
+        self._advance_started()
         if not self._lender.consider(sheet, self._now, num_requests):
             return False
         assert sheet.loan is not None
@@ -57,10 +57,10 @@ class ScoringRequests:
             return False
         return True
 
-    def note_chunk(
+    def note_cut(
         self, request: Request, sheet: ScoreSheet, start: int, end: int
     ) -> None:
-        self._chunks.append((request, sheet, start, end))
+        self._cuts.append((request, sheet, start, end))
 
     def advance(self, request: Request, sheet: ScoreSheet, start: int, end: int) -> Run:
         """The request computes positions [start, end) in this step."""
@@ -70,7 +70,7 @@ class ScoringRequests:
             count("scored_rows", "cache", amount=borrowed_rows)
             if not request.num_preemptions:
                 count("prompt_tokens", "reuse", amount=max(start, skipped))
-            self._lender.admit(sheet, self._now)
+            self._lender.take_loan(sheet, self._now)
         run, self._has_prefill = sheet.run, True
         assert run is not None
         if end > run.scheduled:
@@ -85,10 +85,10 @@ class ScoringRequests:
 
     def close_step(self, is_idle: bool) -> None:
         """`is_idle`: no request is running, so no KV block will come free."""
-        for request, sheet, _, _ in self._chunks:
+        for request, sheet, _, _ in self._cuts:
             if request.status != RequestStatus.RUNNING and not self._has_prefill:
                 self._take_less(sheet, is_idle)
-        self._chunks.clear()
+        self._cuts.clear()
         self._kv.keep_copied_blocks()
 
     def _take_less(self, sheet: ScoreSheet, is_idle: bool) -> None:
@@ -99,10 +99,10 @@ class ScoringRequests:
         if is_idle or alone <= self._kv.num_free_blocks():
             sheet.may_take_kv, sheet.may_copy = sheet.may_copy, False
 
-    def _advance_admitted(self) -> None:
+    def _advance_started(self) -> None:
         """A request may borrow from those that are ahead of it in this very step."""
-        for request, sheet, start, end in self._chunks:
+        for request, sheet, start, end in self._cuts:
             is_sure = sheet.loan is not None or not self._limits.may_stall
             if request.status == RequestStatus.RUNNING and is_sure:
                 self.advance(request, sheet, start, end)
-        self._chunks.clear()
+        self._cuts.clear()

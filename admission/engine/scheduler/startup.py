@@ -15,10 +15,9 @@ from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 
 from admission.controller.budget import Budget
 from admission.controller.controller import Controller
-from admission.controller.least import sampled_row_bytes
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
-from admission.cost.step import Shapes
+from admission.cost.step import Shapes, sampled_row_bytes
 from admission.engine import seal, versions
 from admission.engine.scheduler import prefix_rule
 from admission.engine.scheduler.kv_blocks import KVBlocks
@@ -86,8 +85,8 @@ def _subclass_of_both(ours: type, base: type) -> type:
 
 def limits_of(scheduler: VllmScheduler) -> Limits:
     config = scheduler.scheduler_config
-    # vLLM may not end a chunk off its alignment, or just short of the prompt's end.
-    alignment = versions.chunk_alignment(scheduler)
+    # vLLM may not end a cut off its alignment, or just short of the prompt's end.
+    alignment = versions.cut_alignment(scheduler)
     least = (2 * alignment if alignment > 1 else 0) + (
         scheduler.num_prefill_lookahead or 1
     )
@@ -131,7 +130,7 @@ def build_kv_blocks(scheduler: VllmScheduler) -> KVBlocks:
         or scheduler.aux_output_connector
         or scheduler.num_prefill_lookahead
         or scheduler.hash_block_size != scheduler.block_size
-        or versions.chunk_alignment(scheduler) > 1
+        or versions.cut_alignment(scheduler) > 1
         or parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1
     )

@@ -15,8 +15,8 @@ from admission.controller.plan import Job
 from admission.controller.record import Claim, Record, shared_demand
 from admission.cost.sampler import TOP_K, TOP_P, Sampling
 from admission.cost.step import Output
+from admission.engine.messages import Tags, take_tags
 from admission.engine.scheduler.limits import Limits
-from admission.engine.tags import Tags, take_tags
 from admission.reuse.run import Prompt, Run
 from admission.reuse.sheet import ScoreSheet
 from admission.reuse.trust import Trust
@@ -55,7 +55,7 @@ def record_for(
             request.num_prompt_tokens,
             trust.join_call(tags.call, now),
             not (request.lora_request or params.extra_args or has_named_media),
-            may_borrow=prompt.scope is not None and not tags.recompute,
+            may_borrow=prompt.scope is not None,
         )
     return record
 

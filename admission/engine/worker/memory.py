@@ -3,14 +3,13 @@
 import logging
 import math
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from admission.controller.budget import RESERVE_BYTES
-from admission.engine.patches import wrap
 from admission.engine.worker import encoder_outputs
 from admission.headroom import CudaHold, CudaProbe, Hold, HostProbe, Probe
 from admission.policy.sizes import format_size
@@ -41,6 +40,8 @@ class WorkerMemory:
         if self._device.type == "cuda":
             self.probe = CudaProbe(self._device, enforce and _owns_process(worker))
             self._hold = CudaHold(self.probe) if enforce else None
+            if enforce:
+                self._encoder_outputs = encoder_outputs.install(worker.model_runner)
         elif self._device.type == "cpu":
             self.probe = HostProbe()
             # A CPU has no allocator cache, but the testbed's worker has a stand-in.
@@ -51,20 +52,6 @@ class WorkerMemory:
             )
         self._measured_peak_bytes = 0
         self._sleeping_tags: set[str] = set()
-
-    def install(self) -> None:
-        if self._hold is None:
-            return
-        worker = self._worker
-        if self._device.type == "cuda":
-            self._encoder_outputs = encoder_outputs.install(worker.model_runner)
-        wrap(worker.model_runner, "profile_run")(self._profile_run)
-        wrap(worker, "sleep")(self._sleep)
-        wrap(worker, "discard")(self._discard)
-        wrap(worker, "wake_up")(self._wake_up)
-        # vLLM empties torch's cache to make room for these.
-        wrap(worker, "reload_weights")(self._restore_after)
-        wrap(worker, "finish_weight_update")(self._restore_after)
 
     def set_reserve_aside(self) -> None:
         """Call it before vLLM sizes the KV cache."""
@@ -152,16 +139,18 @@ class WorkerMemory:
             peaks += [cache.reserved_headroom_bytes]
         return max(peaks)
 
-    def _profile_run(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def profile(self, largest_step: Callable[[], None]) -> None:
         """Given kv_cache_memory_bytes, vLLM runs its largest step but takes no peak."""
+        if self._hold is None:
+            return largest_step()
         is_cuda = self._device.type == "cuda"
         is_unmeasured = bool(self._worker.cache_config.kv_cache_memory_bytes)
         probe = CudaProbe(self._device, is_unmeasured) if is_cuda else HostProbe()
         probe.reset_peak()
         with self.learning():
-            run(*args, **kwargs)
+            largest_step()
         if isinstance(probe, CudaProbe):
-            # What the run has kept, such as the experts' workspace, is no part of it.
+            # What the step has kept, such as the experts' workspace, is no part of it.
             usage = probe.usage()
             peak_bytes = usage.peak_allocated_bytes - usage.allocated_bytes
         else:
@@ -175,37 +164,18 @@ class WorkerMemory:
     def _make_room_for_encoder_outputs(self) -> bool:
         return self._encoder_outputs is not None and self._encoder_outputs.allocate()
 
-    def _sleep(self, sleep: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._fall_asleep(_SLEEP_TAGS)
-        sleep(*args, **kwargs)
-
-    def _discard(self, discard: Callable[..., None], tags: Sequence[str]) -> None:
-        self._fall_asleep(_SLEEP_TAGS.intersection(tags))
-        discard(tags)
-
-    def _wake_up(
-        self, wake_up: Callable[..., None], tags: Sequence[str] | None = None
-    ) -> None:
-        wake_up(tags)
-        self._sleeping_tags -= _SLEEP_TAGS if tags is None else set(tags)
-        if not self._sleeping_tags:
-            self.take()
-
-    def _fall_asleep(self, tags: frozenset[str]) -> None:
-        self._sleeping_tags |= tags
-        if tags:
+    def fall_asleep(self, tags: Collection[str] = _SLEEP_TAGS) -> None:
+        if sleeping := _SLEEP_TAGS.intersection(tags):
+            self._sleeping_tags |= sleeping
             self.release()
 
-    def _restore_after(
-        self, update: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        try:
-            return update(*args, **kwargs)
-        finally:
-            self.restore()
+    def wake_up(self, tags: Collection[str] | None) -> None:
+        self._sleeping_tags -= _SLEEP_TAGS if tags is None else set(tags)
+        if self._hold and not self._sleeping_tags:
+            self.take()
 
 
-def results_to_host(results: dict[Any, torch.Tensor]) -> dict[Any, torch.Tensor]:
+def results_to_host(results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Queue the copy on the model's stream, so that the tensors can be dropped now.
 
     vLLM would copy them on another stream, and keep them through the next forward

@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from admission.controller.plan import Job, Span
 from admission.cost.scoring import full_speed_rows, scoring_bytes
 from admission.cost.step import Output, largest_chunk
-from admission.engine.messages import column_key
+from admission.engine import messages
 from admission.engine.worker.head import ScorerSource
 from admission.engine.worker.memory import results_to_host
 from admission.engine.worker.ranks import run_or_exit
@@ -30,10 +30,7 @@ PATCHED_HEAD_COPIES = 3
 
 
 class PromptScorer:
-    """Holds no results: each step's rows leave with that step's output.
-
-    A job that is missing from the output could not be given memory.
-    """
+    """Holds no results: each step's rows leave with that step's output."""
 
     def __init__(self, stage: SamplingStage, scorers: ScorerSource) -> None:
         self._stage = stage
@@ -53,7 +50,7 @@ class PromptScorer:
 
     def compute_prompt_token_id_logprobs(
         self, logits_fn: Any, hidden: torch.Tensor, batch: InputBatch, *_: Any
-    ) -> dict[Any, torch.Tensor]:
+    ) -> dict[type, messages.StepResult]:
         """The last call of the sampling stage."""
         stage = self._stage
         if stage.is_warming_up:
@@ -61,19 +58,21 @@ class PromptScorer:
         else:
             jobs = stage.plan.jobs if stage.plan and not stage.must_skip else ()
         if not jobs:
-            return stage.finish()
+            return messages.pack(stage.finish())
 
         with stage.stopwatch.running():
             results = self._score(jobs, hidden, batch)
         stage.lost_jobs = {i for i, scores in enumerate(results) if scores is None}
         report = stage.finish()
-        tensors = {
-            column_key(index, name): getattr(scores, name)
-            for index, (job, scores) in enumerate(zip(jobs, results, strict=True))
+        columns = [
+            results_to_host(
+                {name: getattr(scores, name) for name in job.output.columns}
+            )
             if index not in stage.lost_jobs
-            for name in job.output.columns
-        }
-        return results_to_host(tensors) | report
+            else {}
+            for index, (job, scores) in enumerate(zip(jobs, results, strict=True))
+        ]
+        return messages.pack(report, columns)
 
     def _score(
         self, jobs: tuple[Job, ...], hidden: torch.Tensor, batch: InputBatch
@@ -143,13 +142,13 @@ def _score(scorer: Scorer, call: Call, chunk_rows: int) -> Scores:
 def _prepare(
     job: Job, hidden: torch.Tensor, batch: InputBatch
 ) -> tuple[torch.Tensor, Query]:
-    runs = _runs_in_step(job.spans, batch)
-    if len(runs) == 1:
-        hidden = hidden[runs[0].start : runs[0].stop]
-    return hidden, _upload(job, runs, hidden.device)
+    positions = _positions_in_step(job.spans, batch)
+    if len(positions) == 1:
+        hidden = hidden[positions[0].start : positions[0].stop]
+    return hidden, _upload(job, positions, hidden.device)
 
 
-def _runs_in_step(spans: tuple[Span, ...], batch: InputBatch) -> list[range]:
+def _positions_in_step(spans: tuple[Span, ...], batch: InputBatch) -> list[range]:
     """Where each span's rows are among the step's hidden states."""
     offsets = batch.query_start_loc_np[: len(batch.req_ids)]
     offsets = offsets - batch.num_computed_prefill_tokens_np
@@ -160,13 +159,15 @@ def _runs_in_step(spans: tuple[Span, ...], batch: InputBatch) -> list[range]:
     ]
 
 
-def _upload(job: Job, runs: list[range], device: torch.device) -> Query:
+def _upload(job: Job, positions: list[range], device: torch.device) -> Query:
     """The job's arrays on the device. They go as one, since each copy is a launch."""
     assert job.targets is not None
     output, rows = job.output, len(job.targets)
     parts = {"targets": job.targets}
-    if len(runs) > 1:
-        parts["positions"] = np.concatenate([np.arange(r.start, r.stop) for r in runs])
+    if len(positions) > 1:
+        parts["positions"] = np.concatenate(
+            [np.arange(r.start, r.stop) for r in positions]
+        )
     if job.given_ids is not None:
         parts["given_ids"] = job.given_ids.ravel()
     if job.temperatures is not None:

@@ -58,7 +58,6 @@ def guard(runner: Any, stage: SamplingStage) -> None:
         wrap(runner.sampler, "sample")(
             partial(_sample_in_chunks, runner.sampler, stage, can_retry)
         )
-    wrap(runner, "sample")(partial(_sample_or_drop_step, runner, stage))
     if stage.ranks.size > 1:
         wrap(runner.model_state, "compute_sample_logits")(run_or_exit)
 
@@ -114,19 +113,13 @@ def _sample_in_chunks(
     return sampled, logits
 
 
-def _sample_or_drop_step(
-    runner: Any,
-    stage: SamplingStage,
-    sample: Callable[..., Any],
-    hidden: torch.Tensor,
-    batch: InputBatch,
-    grammar_output: Any,
+def sample_or_drop_step(
+    runner: Any, stage: SamplingStage, work: Callable[[], Any], batch: InputBatch
 ) -> Any:
     """Begin the stage. If sampling fails, the scheduler redoes the step."""
     if stage.sampling_failed and stage.ranks.size > 1:  # in the step before
         runner.sampler.use_flashinfer = False  # the generators may be out of step
     stage.begin()
-    work = partial(sample, hidden, batch, grammar_output)
     if runner.batch_sharder is not None:  # its collectives run through the whole call
         return work()
     if stage.ranks.size > 1 and stage.plan is None:

@@ -4,14 +4,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
 import torch
 
 from admission.controller.plan import StepPlan, StepReport
 from admission.cost.step import Shapes, chunk_sizes, whole_sampler_bytes
-from admission.engine.messages import REPORT_KEY
 from admission.engine.worker.memory import WorkerMemory
 from admission.engine.worker.ranks import TensorParallelRanks
 from admission.engine.worker.stopwatch import Stopwatch
@@ -125,8 +123,7 @@ class SamplingStage:
         # The last failure may have made room outside torch.
         return self.attempt(partial(work, 1))
 
-    def finish(self) -> dict[Any, torch.Tensor]:
-        """The tensors that report this step to the scheduler."""
+    def finish(self) -> StepReport | None:
         if self._failed_allocations:
             self._memory.restore()
         if self.plan is not None:
@@ -134,7 +131,7 @@ class SamplingStage:
         # With no collective, only the rank whose output the scheduler reads can report.
         # The others keep their count for the next planned step.
         if not self._failed_allocations or not self.ranks.is_first:
-            return {}
+            return None
         if self.ranks.size == 1:
             self.expire_reading()
         headroom_bytes = self._memory.headroom_bytes()
@@ -167,7 +164,7 @@ class SamplingStage:
             self.must_skip = True
             self._failed_allocations += 1
 
-    def _finish_planned(self, plan: StepPlan) -> dict[Any, torch.Tensor]:
+    def _finish_planned(self, plan: StepPlan) -> StepReport:
         peak = self._memory.probe.peak_bytes() if self._is_measured else None
         peak, failures, sampling_failed, *are_lost = self.ranks.most(
             -1 if peak is None else peak,
@@ -187,13 +184,13 @@ class SamplingStage:
 
     def _report(
         self, headroom_bytes: int, estimated_bytes: int, peak_bytes: int, failures: int
-    ) -> dict[Any, torch.Tensor]:
+    ) -> StepReport:
         self._failed_allocations = 0
         if failures:
             logger.warning(
                 "vllm-admission: sampling ran out of memory; taking smaller steps"
             )
-        report = StepReport(
+        return StepReport(
             headroom_bytes,
             estimated_bytes,
             max(peak_bytes, 0),
@@ -201,4 +198,3 @@ class SamplingStage:
             self.sampling_failed,
             int(1e6 * self.stopwatch.take_seconds()),
         )
-        return {REPORT_KEY: torch.from_numpy(np.array(report, np.int64))}

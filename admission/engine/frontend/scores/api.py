@@ -1,20 +1,26 @@
 """Scoring prompts into arrays, through `LLM` or `AsyncLLM`."""
 
 import asyncio
+import itertools
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from vllm.exceptions import GenerationError, VLLMValidationError
 from vllm.lora.request import LoRARequest
 
-from admission.engine.frontend.calls import Call, current_call
-from admission.engine.frontend.exchange import live_exchange, open_call
-from admission.engine.frontend.scores.arguments import BadArgument, split
-from admission.engine.frontend.scores.slots import Scores, Slot
-from admission.engine.frontend.state import FrontEnd, front_ends
+from admission.engine.frontend.call import Call, http_or_new_call
+from admission.engine.frontend.front_end import FrontEnd, front_of
+from admission.engine.frontend.scores import arguments
+from admission.engine.frontend.scores.arguments import BadArgument, read_prompts, split
+from admission.engine.frontend.scores.slots import Result, Scores, Slot
 from admission.engine.messages import ERROR_PREFIX
+
+# Other clients' texts wait for the tokenizer's thread while this many are read.
+_PROMPTS_A_TURN = 128
 
 Prompts = Sequence[str | Sequence[int]]
 GivenIds = Sequence[int] | Sequence[Sequence[Sequence[int]]]
@@ -41,25 +47,36 @@ def prompt_scores(
     and then the `top_k` likeliest, and `ranks` holds the actual token's rank.
     `given_logprobs` and `entropy` are there if they were asked for.
     """
-    front = front_of(llm.llm_engine)
+    front = _scoring_front_of(llm.llm_engine)
     if llm.llm_engine.get_num_unfinished_requests():
         raise RuntimeError(
             f"{ERROR_PREFIX}this LLM has unfinished requests, whose outputs "
             "prompt_scores would discard; call llm.wait_for_completion() first"
         )
-    result, slots = split(front, prompts, start, top_k, given_ids, temperature, entropy)
-    with _blaming("top_k"):
-        Call(front, needed_bytes=result.peak_bytes).admit_offline()
+    tokens, call = list(read_prompts(front, prompts)), Call()
+    result, each = split(front, tokens, start, top_k, given_ids, temperature, entropy)
+    with _charging(front, call, result, priority):
+        call.ticket_for(front.gate).check_alone()
+    slots, request_ids = list(each), []
     try:
-        llm.generate(
-            [slot.prompt(cache_salt) for slot in slots],
-            [slot.params() for slot in slots],
-            use_tqdm=use_tqdm if slots else False,
-            lora_request=lora_request,
-            priority=[priority] * len(slots),
-        )
+        with call.as_current(), _blaming("the call"):
+            for slot in slots:
+                request_ids.append(request_id := str(next(llm.request_counter)))
+                call.slots[request_id] = slot
+                llm.llm_engine.add_request(
+                    request_id,
+                    slot.prompt(cache_salt),
+                    slot.params(),
+                    lora_request=lora_request,
+                    priority=priority,
+                )
+    except BaseException:
+        llm.llm_engine.abort_request(request_ids)
+        raise
+    try:
+        llm.wait_for_completion(use_tqdm=use_tqdm if slots else False)
     except (VLLMValidationError, GenerationError) as error:
-        # `generate` counts requests, and a prompt with no rows made none.
+        # It counts requests, and a prompt with no rows made none.
         position, cause = next(iter(getattr(error, "failures", {0: error}).items()))
         raise _about(error, str(cause), "prompts", slots[position].index) from None
     for slot in slots:
@@ -82,39 +99,35 @@ async def prompt_scores_async(
     data_parallel_rank: int | None = None,
 ) -> Scores:
     """`prompt_scores` for an `AsyncLLM`. Cancelling it aborts its requests."""
-    front = front_of(async_llm)
-    result, slots = await off_the_loop(
-        front, split, front, prompts, start, top_k, given_ids, temperature, entropy
+    front = _scoring_front_of(async_llm)
+    front.exporter.keep_pulling()
+    tokens = await _in_turns(front, read_prompts(front, prompts))
+    result, slots = await asyncio.to_thread(
+        split, front, tokens, start, top_k, given_ids, temperature, entropy
     )
-    call = open_call(front, live_exchange(), priority)
-    call.add("", result.peak_bytes)
-    adding = current_call.set(call)
+    call = http_or_new_call()
+    is_http = call.exchange is not None
     try:
-        with _blaming("top_k"):
-            await call.admit()
-        await _run(
-            async_llm,
-            slots,
-            cache_salt,
-            lora_request=lora_request,
-            priority=priority,
-            data_parallel_rank=data_parallel_rank,
-        )
+        with _charging(front, call, result, priority):
+            await call.ticket_for(front.gate).wait()
+        with call.as_current():
+            await _score(
+                async_llm,
+                call,
+                slots,
+                cache_salt,
+                lora_request=lora_request,
+                priority=priority,
+                data_parallel_rank=data_parallel_rank,
+            )
     finally:
-        current_call.reset(adding)
-        if not call.http:
+        if not is_http:
             call.close()
     return result.arrays
 
 
-def front_of(engine: Any) -> FrontEnd:
-    front = front_ends.get(engine.input_processor)
-    if front is None:
-        raise ValueError(
-            f"{ERROR_PREFIX}prompt_scores needs the plugin, which is off in this "
-            'engine; start a generating model with scheduler_cls="admission.Scheduler"'
-        )
-    if not front.enforcing:
+def _scoring_front_of(engine: Any) -> FrontEnd:
+    if not (front := front_of(engine)).enforcing:
         raise ValueError(
             f"{ERROR_PREFIX}prompt_scores needs the plugin's scorer, which is off in "
             "observe mode; restart with `mode: enforce` in the policy"
@@ -122,35 +135,61 @@ def front_of(engine: Any) -> FrontEnd:
     return front
 
 
-async def off_the_loop(front: FrontEnd, work: Callable[..., Any], *args: Any) -> Any:
-    """Run `work` in the threads where vLLM lets its tokenizer be used."""
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(front.renderer._executor, work, *args)
+async def _in_turns(front: FrontEnd, prompts: Iterator[np.ndarray]) -> list[np.ndarray]:
+    """Read them in the threads where vLLM lets its tokenizer be used."""
+    loop, tokens = asyncio.get_running_loop(), list[np.ndarray]()
+    while True:
+        turn = itertools.islice(prompts, _PROMPTS_A_TURN)
+        read = await loop.run_in_executor(front.renderer._executor, list, turn)
+        tokens += read
+        if len(read) < _PROMPTS_A_TURN:
+            return tokens
 
 
-async def _run(
-    engine: Any, slots: list[Slot], cache_salt: str | None, **options: Any
+async def _score(
+    engine: Any,
+    call: Call,
+    slots: Iterator[Slot],
+    cache_salt: str | None,
+    **options: Any,
 ) -> None:
     name = f"scores-{secrets.token_hex(8)}"
-    request_ids, queues = [], []
+    in_flight: deque[tuple[Slot, Any]] = deque()
+
+    async def finish_oldest() -> None:
+        slot, queue = in_flight[0]
+        with _blaming("prompts", slot.index):
+            await queue.get()
+        _raise_if_failed(in_flight.popleft()[0])
+
     try:
         for slot in slots:
-            request_ids.append(f"{name}-{slot.index}")
-            prompt = {"type": "token", **slot.prompt(cache_salt)}
-            with _blaming("prompts", slot.index):
-                queue = await engine.add_request(
-                    request_ids[-1], prompt, slot.params(), **options
+            call.slots[request_id := f"{name}-{slot.index}"] = slot
+            in_flight.append((slot, None))  # to abort, should adding be cancelled
+            with _blaming("the call"):  # the prompt itself has been checked
+                in_flight[-1] = (
+                    slot,
+                    await engine.add_request(
+                        request_id, slot.prompt(cache_salt), slot.params(), **options
+                    ),
                 )
-            queues.append(queue)
             # Adding never blocks, so a long call would keep all others waiting.
             await asyncio.sleep(0)
-        for slot, queue in zip(slots, queues, strict=True):
-            with _blaming("prompts", slot.index):
-                await queue.get()
-            _raise_if_failed(slot)
+            if len(in_flight) >= arguments.MAX_IN_FLIGHT:
+                await finish_oldest()
+        while in_flight:
+            await finish_oldest()
     except BaseException:
-        await engine.abort(request_ids)
+        await engine.abort([f"{name}-{slot.index}" for slot, _ in in_flight])
         raise
+
+
+def _charging(front: FrontEnd, call: Call, result: Result, priority: int) -> Any:
+    """Put the call's price on its ticket. A refusal names what costs most."""
+    ticket = call.ticket_for(front.gate, priority)
+    ticket.needed_bytes += result.row_bytes + result.prompt_bytes
+    is_wide = result.output.top_k and result.row_bytes > result.prompt_bytes
+    return _blaming("top_k" if is_wide else "prompts")
 
 
 def _raise_if_failed(slot: Slot) -> None:

@@ -3,20 +3,28 @@
 import array
 import itertools
 import numbers
+import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from vllm.exceptions import VLLMValidationError
 
+from admission.cost.host import prompts_bytes
+from admission.cost.step import Output
+from admission.engine.frontend.front_end import FrontEnd
 from admission.engine.frontend.scores.slots import Result, Slot
-from admission.engine.frontend.state import FrontEnd
-from admission.engine.messages import ERROR_PREFIX
-from admission.engine.tags import Tags
+from admission.engine.messages import ERROR_PREFIX, Tags
 
 # Logits divided by anything in this range stay well inside float32.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-6, 1e6
+# For an engine that serves others too. All of MMLU is 56,168 prompts.
+MAX_PROMPTS = 1 << 18
+# There a call has at most this many requests in the engine. More would gain nothing,
+# and the garbage collector's passes over them would hold up other clients.
+MAX_IN_FLIGHT = 4096
 
 
 class BadArgument(VLLMValidationError, ValueError):
@@ -36,39 +44,50 @@ class BadArgument(VLLMValidationError, ValueError):
         return self.args[0]
 
 
+def read_prompts(front: FrontEnd, prompts: Any) -> Iterator[np.ndarray]:
+    """Each prompt's ids, once they are asked for."""
+    if front.vllm_config.model_config.is_encoder_decoder:
+        raise BadArgument("prompts", "cannot be scored by an encoder-decoder model")
+    if not _is_list(prompts):
+        raise BadArgument("prompts", "must be a list of texts, or of lists of ids")
+    if not front.offline and len(prompts) > MAX_PROMPTS:
+        problem = f"has {len(prompts):,} items; the limit for a call is {MAX_PROMPTS:,}"
+        raise BadArgument("prompts", problem)
+    return (_tokens(front, prompt, index) for index, prompt in enumerate(prompts))
+
+
 def split(
     front: FrontEnd,
-    prompts: Any,
+    tokens: list[np.ndarray],
     start: Any,
     top_k: Any,
     given_ids: Any,
     temperature: Any,
     entropy: Any,
-) -> tuple[Result, list[Slot]]:
+) -> tuple[Result, Iterator[Slot]]:
     """The call's result, as yet empty, and a slot for each prompt that has rows."""
-    if front.vllm_config.model_config.is_encoder_decoder:
-        raise BadArgument("prompts", "cannot be scored by an encoder-decoder model")
     _check_options(front, top_k, temperature, entropy)
-    if not _is_list(prompts):
-        raise BadArgument("prompts", "must be a list of texts, or of lists of ids")
-    tokens = [_tokens(front, prompt, index) for index, prompt in enumerate(prompts)]
     starts = _starts(start, tokens)
     rows = [len(ids) - first for ids, first in zip(tokens, starts, strict=True)]
     num_given, given = _given(front, given_ids, rows)
+    in_flight = len(tokens) if front.offline else MAX_IN_FLIGHT
+    result = Result(
+        np.cumsum([0, *rows], dtype=np.int64),
+        Output(int(top_k), num_given, bool(entropy)),
+        prompts_bytes(list(map(len, tokens)), in_flight),
+    )
 
-    offsets = np.cumsum([0, *rows], dtype=np.int64)
-    result = Result(offsets, int(top_k), num_given, bool(entropy))
-    slots = []
-    for index in np.flatnonzero(rows).tolist():
+    def slot(index: int) -> Slot:
         tags = Tags(
             temperature=float(temperature),
-            entropy=result.entropy,
+            entropy=bool(entropy),
             last_target=int(tokens[index][-1]),
             given_ids=given[index],
             num_given=num_given,
         )
-        slots.append(Slot(index, tokens[index][:-1], starts[index], tags, result))
-    return result, slots
+        return Slot(index, tokens[index][:-1], starts[index], tags, result)
+
+    return result, map(slot, itertools.compress(itertools.count(), rows))
 
 
 def _check_options(front: FrontEnd, top_k: Any, temperature: Any, entropy: Any) -> None:
@@ -95,6 +114,8 @@ def _check_width(front: FrontEnd, field: str, width: int) -> None:
 
 
 def _tokens(front: FrontEnd, prompt: Any, index: int) -> np.ndarray:
+    if isinstance(prompt, msgspec.Raw):  # from the route
+        prompt = decode_json(prompt)
     if isinstance(prompt, str):
         renderer = front.renderer
         try:
@@ -170,13 +191,27 @@ def _flatten(table: Any) -> tuple[set[int], Any]:
 def _ids(front: FrontEnd, values: Any, field: str, index: int | None = None) -> Any:
     try:
         # Unlike numpy, `array` takes no float or text for an integer.
-        ids = np.frombuffer(array.array("i", _as_python(values)), np.int32)
+        ids = np.array(array.array("i", _as_python(values)), np.int32)
     except (TypeError, OverflowError):
         ids = np.array([-1])
     if ids.size and not 0 <= ids.min() <= ids.max() < front.vocab_size:
         problem = f"must hold only token ids, from 0 to {front.vocab_size - 1}"
         raise BadArgument(field, problem, index)
     return ids
+
+
+def decode_json(text: Any, kind: Any = Any) -> Any:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (ValueError, RecursionError) as error:
+        problem = f"{error!s:.200}"
+        # Malformed JSON, such as a NaN, is reported only by its position.
+        if place := re.search(r"\(byte (\d+)\)$", str(error)):
+            end = int(place[1]) + 8
+            problem += f", near {bytes(text)[max(end - 40, 0) : end]!r}"
+        raise VLLMValidationError(
+            f"{ERROR_PREFIX}cannot read the request: {problem}"
+        ) from None
 
 
 def _as_python(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
@@ -13,11 +12,10 @@ from msgspec import Meta, Raw
 from vllm.entrypoints.generate.base import protocol
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils import api_utils
-from vllm.exceptions import VLLMValidationError
 
 from admission.engine.frontend.scores import api
+from admission.engine.frontend.scores.arguments import decode_json
 from admission.engine.frontend.scores.slots import Scores
-from admission.engine.messages import ERROR_PREFIX
 
 MEDIA_TYPE = "application/octet-stream"
 _PIECE_BYTES = 2**20
@@ -88,7 +86,7 @@ async def prompt_scores(
     engine = raw_request.app.state.engine_client
     # Model names, adapters and headers are read as /v1/completions reads them.
     serving = raw_request.app.state.openai_serving_completion
-    request = await api.off_the_loop(api.front_of(engine), _decode, body)
+    request = await asyncio.to_thread(_decode, body)
     if error := await serving._check_model(request):
         return JSONResponse(error.model_dump(), status_code=error.error.code)
     scores = await api.prompt_scores_async(
@@ -114,18 +112,9 @@ async def prompt_scores(
 
 
 def _decode(body: bytes) -> Any:
-    try:
-        request = msgspec.json.decode(body, type=PromptScoresRequest)
-        request.prompts = list(map(msgspec.json.decode, request.prompts))
-        if request.given_ids is not None:
-            request.given_ids = list(map(msgspec.json.decode, request.given_ids))
-    except (ValueError, RecursionError) as error:
-        message = f"{ERROR_PREFIX}cannot read the request: {error!s:.200}"
-        # Malformed JSON, such as a NaN, is reported only by its position.
-        if place := re.search(r"\(byte (\d+)\)$", str(error)):
-            end = int(place[1]) + 8
-            message += f", near {body[max(end - 40, 0) : end]!r}"
-        raise VLLMValidationError(message) from None
+    request = decode_json(body, PromptScoresRequest)
+    if request.given_ids is not None:
+        request.given_ids = list(map(decode_json, request.given_ids))
     protocol.validate_cache_salt(request.cache_salt)
     return request
 

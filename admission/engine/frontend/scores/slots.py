@@ -11,44 +11,40 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from admission.cost.host import engine_host_bytes
-from admission.engine.frontend.calls import nan_error
-from admission.engine.messages import ERROR_PREFIX
-from admission.engine.tags import Tags
+from admission.cost.step import Output
+from admission.engine.messages import ERROR_PREFIX, Tags, nan_error, scores_in
 
 Scores = dict[str, np.ndarray]
-
-_ATTRIBUTE = "admission_slot"
 
 
 @dataclass
 class Result:
     # Prompt i has the rows from `offsets[i]` to `offsets[i + 1]`.
     offsets: np.ndarray
-    top_k: int
-    num_given: int
-    entropy: bool
+    output: Output
+    # What the call's prompts take, beside their rows.
+    prompt_bytes: int
 
     @property
-    def peak_bytes(self) -> int:
+    def row_bytes(self) -> int:
         """The arrays, and the engine's: all its outputs may arrive at once."""
-        rows = int(self.offsets[-1])
+        rows, (top_k, num_given, entropy, _) = int(self.offsets[-1]), self.output
         # A given id has a float32 in each of those, and an int32 in the request.
-        extra_bytes = rows * (12 * self.num_given + 8 * self.entropy)
-        return engine_host_bytes(rows, self.top_k) + extra_bytes
+        return engine_host_bytes(rows, top_k) + rows * (12 * num_given + 8 * entropy)
 
     @functools.cached_property
     def arrays(self) -> Scores:
-        """Made on first use, which is after the host gate has admitted the call."""
-        rows = int(self.offsets[-1])
+        """Made on first use, which is after the host gate has let the call in."""
+        rows, output = int(self.offsets[-1]), self.output
         arrays = {
             "offsets": self.offsets,
-            "token_ids": np.empty((rows, 1 + self.top_k), np.int32),
-            "logprobs": np.empty((rows, 1 + self.top_k), np.float32),
+            "token_ids": np.empty((rows, 1 + output.top_k), np.int32),
+            "logprobs": np.empty((rows, 1 + output.top_k), np.float32),
             "ranks": np.empty(rows, np.int32),
         }
-        if self.num_given:
-            arrays["given_logprobs"] = np.empty((rows, self.num_given), np.float32)
-        if self.entropy:
+        if output.num_given:
+            arrays["given_logprobs"] = np.empty((rows, output.num_given), np.float32)
+        if output.entropy:
             arrays["entropy"] = np.empty(rows, np.float32)
         return arrays
 
@@ -62,41 +58,27 @@ class Slot:
     token_ids: np.ndarray
     start: int
     tags: Tags
-    # Its rows of each array.
     result: Result
     filled: bool = False
 
     def prompt(self, cache_salt: str | None) -> dict[str, Any]:
         salt = {} if cache_salt is None else {"cache_salt": cache_salt}
-        return {"prompt_token_ids": self.token_ids.tolist(), **salt}
+        return {"type": "token", "prompt_token_ids": self.token_ids.tolist(), **salt}
 
     def params(self) -> SamplingParams:
-        params = SamplingParams(
+        return SamplingParams(
             max_tokens=1,
             temperature=0.0,
-            prompt_logprobs=self.result.top_k,
+            prompt_logprobs=self.result.output.top_k,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
             skip_clone=True,
         )
-        attach_slot(params, self)
-        return params
 
     def fill(self, output: EngineCoreOutput) -> None:
         """Copy the engine's rows into their place."""
-        ids, logprobs, ranks = output.new_prompt_logprobs_tensors[:3]
-        result, width = self.result, 1 + self.result.top_k
-        columns = {
-            "token_ids": ids.numpy()[:, :width],
-            "logprobs": logprobs.numpy()[:, :width],
-            "ranks": ranks.numpy(),
-        }
-        if result.num_given or result.entropy:
-            extra = output.prompt_token_id_logprobs.numpy()
-            columns["given_logprobs"] = extra[:, : result.num_given]
-            columns["entropy"] = extra[:, -1]
-        for name in columns.keys() & result.arrays.keys():
-            self._rows_of(name)[...] = columns[name]
+        for name, values in scores_in(output, self.result.output).items():
+            self._rows_of(name)[...] = values
         self.filled = True
 
     @property
@@ -124,17 +106,3 @@ class SlotLogprobs(LogprobsProcessor):
     def update_from_output(self, output: EngineCoreOutput, *_: Any) -> None:
         if output.new_prompt_logprobs_tensors is not None:
             self._slot.fill(output)
-
-
-# A slot rides on its request's params as far as the output processor. It is no
-# field of theirs, so it is not sent to the engine.
-def attach_slot(params: SamplingParams, slot: Slot) -> None:
-    setattr(params, _ATTRIBUTE, slot)
-
-
-def slot_of(params: Any) -> Slot | None:
-    return getattr(params, _ATTRIBUTE, None)
-
-
-def take_slot(params: SamplingParams) -> Slot | None:
-    return params.__dict__.pop(_ATTRIBUTE, None)

@@ -7,11 +7,11 @@ import numpy as np
 from vllm.logprobs import Logprob
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from admission.engine.frontend.body import Body, PromptStandIn
-from admission.engine.frontend.rows import SLICE_ENTRIES, Rows
-from admission.engine.frontend.sampled import Generation
-from admission.engine.frontend.token_text import CONTEXT_TOKENS, TokenText
-from admission.engine.frontend.writer import Entry
+from admission.engine.frontend.results.completion_json import Entry
+from admission.engine.frontend.results.generated_rows import Generation
+from admission.engine.frontend.results.logprob_arrays import SLICE_ENTRIES, Rows
+from admission.engine.frontend.results.stand_ins import PromptStandIn, StandIns
+from admission.engine.frontend.results.token_text import CONTEXT_TOKENS, TokenText
 
 # Whether vLLM's `Logprob` has just the fields that the plugin fills in.
 KNOWN_ENTRIES = Entry.__struct_fields__ == tuple(
@@ -24,21 +24,23 @@ _BULK_ENTRIES = 64
 
 
 class BulkLogprobs(LogprobsProcessor):
-    """With a `body`, rows stay as arrays until the response is written."""
+    """With `stand_ins`, rows stay as arrays until the response is written."""
 
     def __init__(
         self,
         stock: LogprobsProcessor,
         token_text: TokenText | None,
-        body: Body | None,
+        stand_ins: StandIns | None,
         prompt_token_ids: list[int] | None,
     ) -> None:
         super().__init__(*(getattr(stock, name) for name in _FIELDS))
         self._token_text = None if stock.tokenizer is None else token_text
-        self._body = body
+        self._stand_ins = stand_ins
         self._prompt_token_ids = prompt_token_ids or []
         sampled_text = self._token_text if stock.detokenize_sample_logprobs else None
-        self._generation = None if body is None else Generation(body, sampled_text)
+        self._generation = None
+        if stand_ins and stand_ins.for_generated:
+            self._generation = Generation(stand_ins, sampled_text)
 
     def _append_rows(
         self,
@@ -60,8 +62,8 @@ class BulkLogprobs(LogprobsProcessor):
                 return
             token_text = self._token_text if detokenize else None
             rows = Rows(token_ids, logprobs, ranks, token_text)
-            if self._body is not None and self._is_whole_prompt(container, rows):
-                stand_in = PromptStandIn(self._body, rows, len(container), flat)
+            if self._stand_ins is not None and self._is_whole_prompt(container, rows):
+                stand_in = PromptStandIn(self._stand_ins, rows, len(container), flat)
                 self.prompt_logprobs = [stand_in]
                 return
             if not flat and token_ids.size >= _BULK_ENTRIES:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from vllm.logprobs import Logprob
 
-from admission.engine.frontend.body import Body
-from admission.engine.frontend.rows import Rows
-from admission.engine.frontend.token_text import CONTEXT_TOKENS, TokenText
+from admission.engine.frontend.results.logprob_arrays import Rows
+from admission.engine.frontend.results.stand_ins import StandIns
+from admission.engine.frontend.results.token_text import CONTEXT_TOKENS, TokenText
 
 
 @dataclass(slots=True)
 class Generation:
     """What the rows of one request have in common."""
 
-    body: Body
+    stand_ins: StandIns
     token_text: TokenText | None
     token_ids: list[int] = field(default_factory=list)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from vllm.logprobs import Logprob
 
-from admission.engine.frontend.token_text import CONTEXT_TOKENS, TokenText
+from admission.engine.frontend.results.token_text import CONTEXT_TOKENS, TokenText
 
 # About a millisecond of work. It also bounds the temporary lists.
 SLICE_ENTRIES = 4096

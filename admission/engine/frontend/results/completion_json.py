@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from admission.engine.frontend import spelling
-from admission.engine.frontend.rows import Rows
-from admission.engine.frontend.segments import Segment
-from admission.engine.frontend.spelling import Encode
+from admission.engine.frontend.results import json_text
+from admission.engine.frontend.results.json_text import Encode
+from admission.engine.frontend.results.logprob_arrays import Rows
+from admission.engine.frontend.results.shared_rows import Passage
 
 _JOINED_BYTES = 2**18
 
@@ -44,7 +44,7 @@ class _Columns(NamedTuple):
     token_lengths: list[int]
 
 
-def prompt_logprobs(unscored: list[bytes], last: Segment) -> Iterator[bytes]:
+def prompt_logprobs(unscored: list[bytes], last: Passage) -> Iterator[bytes]:
     """The `prompt_logprobs` field: one or more `unscored` positions, then the rows."""
     parts = [b",".join(unscored)]
     yield from _write_slices(last.path(), Entry, _entries, parts)
@@ -52,9 +52,9 @@ def prompt_logprobs(unscored: list[bytes], last: Segment) -> Iterator[bytes]:
 
 
 def completion_logprobs(
-    unscored: list[str], segments: list[Segment], form: CompletionForm, offset: int
+    unscored: list[str], passages: list[Passage], form: CompletionForm, offset: int
 ) -> Iterator[bytes]:
-    """A completion's `logprobs` field: the `unscored` tokens, then the segments' rows.
+    """A completion's `logprobs` field: the `unscored` tokens, then the passages' rows.
 
     `offset` is where the first token starts in the completion's text.
     """
@@ -66,7 +66,7 @@ def completion_logprobs(
         )
         parts.append(_Columns(nulls, tokens, nulls, list(map(len, unscored))))
     write = functools.partial(_columns, form=form)
-    yield from _write_slices(segments, form, write, parts)
+    yield from _write_slices(passages, form, write, parts)
 
     *columns, lengths = zip(*parts, strict=True)
     offsets = list(itertools.accumulate(itertools.chain(*lengths), initial=offset))
@@ -82,40 +82,42 @@ def token_lengths(rows: Rows, as_ids: bool) -> int:
     """The characters in the rows' actual tokens, by which text offsets move on."""
     actual = rows.narrowed(1)
     ids = actual.ids()
-    return sum(map(len, spelling.placeholders(ids) if as_ids else actual.texts(ids)))
+    return sum(map(len, json_text.placeholders(ids) if as_ids else actual.texts(ids)))
 
 
 def _write_slices(
-    segments: list[Segment],
+    passages: list[Passage],
     form: Hashable,
     write: Callable[[Rows, list[int]], Any],
     parts: list[Any],
 ) -> Iterator[bytes]:
     """Add what `write` gives for each slice to `parts`. Yields only to take turns."""
-    for segment in segments:
-        written = segment.written.get(form)
+    for passage in passages:
+        written = passage.written.get(form)
         if written is None:
             written = []
-            for rows in segment.rows.slices():
+            for rows in passage.rows.slices():
                 ids = rows.ids()
-                yield from spelling.learn_tokens(rows, ids)
+                yield from json_text.learn_tokens(rows, ids)
                 written.append(write(rows, ids))
                 yield b""
-            if segment.shared:
-                segment.written[form] = written
+            if passage.shared:
+                passage.written[form] = written
         parts += written
 
 
 def _entries(rows: Rows, ids: list[int]) -> bytes:
     # This field alone keeps finite values below the floor.
-    logprobs = np.where(rows.logprobs == -np.inf, spelling.FLOOR, rows.logprobs)
-    entries = map(Entry, spelling.floats(logprobs), rows.entry_ranks(), rows.texts(ids))
-    return spelling.encode_whole(rows.dicts(ids, entries))[1:-1]
+    logprobs = np.where(rows.logprobs == -np.inf, json_text.FLOOR, rows.logprobs)
+    entries = map(
+        Entry, json_text.floats(logprobs), rows.entry_ranks(), rows.texts(ids)
+    )
+    return json_text.encode_whole(rows.dicts(ids, entries))[1:-1]
 
 
 def _columns(rows: Rows, ids: list[int], form: CompletionForm) -> _Columns:
-    texts = spelling.placeholders(ids) if form.as_ids else rows.texts(ids)
-    logprobs, width = spelling.floored(rows), rows.width
+    texts = json_text.placeholders(ids) if form.as_ids else rows.texts(ids)
+    logprobs, width = json_text.floored(rows), rows.width
     tokens, token_logprobs = texts[::width], logprobs[::width]
     top = rows.dicts(texts, logprobs)
     # That is right where each token has a text of its own and none is cut off.

@@ -1,20 +1,15 @@
 """Requests that pass vLLM's validation, and then end its engine or go wrong."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.gpu.sample import logit_bias
 
 from admission.engine.messages import ERROR_PREFIX
-from admission.engine.patches import wrap
-from admission.engine.settings import settings_of
 
 # The dtypes of the worker's `SamplingStates.seeds` and `RequestState.max_seq_len`.
 _SEEDS = np.iinfo(np.int64)
@@ -120,25 +115,6 @@ def _leaves_no_token(params: SamplingParams) -> bool:
             return not left
         forced += left
     return False
-
-
-def install_core() -> None:
-    wrap(EngineCore, "preprocess_add_request")(refuse_in_core)
-
-
-def refuse_in_core(
-    original: Callable[..., Any], core: Any, request: EngineCoreRequest
-) -> Any:
-    """For requests that no Python input processor has seen: the Rust front end's."""
-    # First, so that the multimodal cache hears of a refused request too.
-    prepared, wave = original(core, request)
-    config, params = core.vllm_config, prepared.sampling_params
-    settings = settings_of(config)
-    if params and settings and settings.policy_source.policy.mode == "enforce":
-        fault = first_fault(params, prepared.num_prompt_tokens, config)
-        if fault is not None:
-            raise fault
-    return prepared, wave
 
 
 def _fault(parameter: str, problem: str) -> VLLMValidationError:

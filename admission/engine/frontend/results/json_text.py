@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pydantic_core
 
-from admission.engine.frontend.rows import Rows
+from admission.engine.frontend.results.logprob_arrays import Rows
 
 Encode = Callable[[Any], bytes]
 

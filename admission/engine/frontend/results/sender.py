@@ -1,15 +1,14 @@
-"""ASGI middleware that fills in a response's stand-ins, and sends it in parts."""
+"""Fills in a response's stand-ins, and sends it in parts."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 
 from starlette.datastructures import MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Send
 
-from admission.engine.frontend.body import Body
-from admission.engine.frontend.exchange import current_exchange
+from admission.engine.frontend.results.stand_ins import StandIns
 
 Pieces = deque[bytes | memoryview]
 
@@ -19,51 +18,41 @@ _TURN_SECONDS = 0.002
 _MESSAGE_BYTES = 2**20
 
 
-class CallMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+class Sender:
+    def __init__(self) -> None:
         # One turn of writing for each turn of the event loop, however many responses.
         self._turn = asyncio.Lock()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self.app(scope, receive, send)
-            return
-        exchange = current_exchange.get()
-        assert exchange is not None
-        held: list[Message] = []
-
-        # Not a coroutine itself, so a plain stream pays for one test an event.
-        def relay(message: Message) -> Awaitable[None]:
-            if exchange.call is None:
-                return send(message)
-            return self._send(message, exchange.call.body, held, send)
-
-        await self.app(scope, receive, relay)
-
-    async def _send(
-        self, message: Message, body: Body | None, held: list[Message], send: Send
+    async def send(
+        self,
+        message: Message,
+        stand_ins: StandIns | None,
+        held: list[Message],
+        send: Send,
     ) -> None:
+        """`held` is the response's own list, for what cannot be sent yet."""
         is_body = message["type"] == "http.response.body"
         text, more_body = message.get("body", b""), message.get("more_body", False)
-        if body is None or not body.writes:
+        if stand_ins is None or not stand_ins.writes:
             if len(text) > _MESSAGE_BYTES:
                 await _send_in_parts(deque([text]), send, more_body)
             else:
                 await send(message)
-        elif not body.streamed:
+        elif not stand_ins.streamed:
             # The headers have to wait, since they give the length.
             held.append(message)
             if is_body and not more_body:
                 start, *rest = held
                 dumped = b"".join(part.get("body", b"") for part in rest)
-                pieces = await self._write(body.fill(dumped))
+                pieces = await self._write(stand_ins.fill(dumped))
                 length = sum(map(len, pieces))
                 MutableHeaders(scope=start)["content-length"] = str(length)
                 await send(start)
                 await _send_in_parts(pieces, send, more_body=False)
         elif is_body:
-            await _send_in_parts(await self._write(body.fill(text)), send, more_body)
+            await _send_in_parts(
+                await self._write(stand_ins.fill(text)), send, more_body
+            )
         else:
             await send(message)
 

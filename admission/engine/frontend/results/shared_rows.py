@@ -6,42 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from admission.engine.frontend.rows import Rows
+from admission.engine.frontend.results.logprob_arrays import Rows
 
 
 @dataclass(slots=True, eq=False)
-class Segment:
+class Passage:
     """Rows that follow those of `parent`, in every prompt that has them."""
 
     rows: Rows
-    parent: "Segment | None" = None
+    parent: "Passage | None" = None
     # The rows' ids, logprobs and ranks, for comparing.
     record: bytes = b""
     shared: bool = False
     # If it is shared: the rows' JSON once written, by the form that it takes.
     written: dict[Hashable, Any] = field(default_factory=dict)
 
-    def path(self) -> list["Segment"]:
-        """All of a prompt that ends with this segment, from its start."""
+    def path(self) -> list["Passage"]:
+        """All of a prompt that ends with this passage, from its start."""
         path = [self]
         while parent := path[-1].parent:
             path.append(parent)
         return path[::-1]
 
 
-class SegmentTree:
+class PassageTree:
     """Rows are shared only if they and all rows before them are equal bit for bit.
 
-    Add every prompt before writing any, since adding one may split a segment.
+    Add every prompt before writing any, since adding one may split a passage.
     """
 
     def __init__(self) -> None:
         # By parent and first row. Parents do not refer to their children, so
         # there is no cycle to keep a response's text alive.
-        self._children: dict[tuple[Segment | None, bytes], Segment] = {}
+        self._children: dict[tuple[Passage | None, bytes], Passage] = {}
 
-    def add(self, rows: Rows) -> Segment:
-        """The last segment of a prompt with these rows."""
+    def add(self, rows: Rows) -> Passage:
+        """The last passage of a prompt with these rows."""
         columns = rows.token_ids, rows.logprobs, rows.ranks.reshape(-1, 1)
         table = np.concatenate([column.view(np.uint8) for column in columns], axis=1)
         record, row_bytes = table.tobytes(), table.shape[1]
@@ -51,7 +51,7 @@ class SegmentTree:
             child = self._children.get(key)
             if child is None:
                 rest = rows.part(offset // row_bytes)
-                child = self._children[key] = Segment(rest, parent, record[offset:])
+                child = self._children[key] = Passage(rest, parent, record[offset:])
                 return child
             if not record.startswith(child.record, offset):
                 same = _common_bytes(child.record, record[offset:]) // row_bytes
@@ -61,15 +61,15 @@ class SegmentTree:
             if offset == len(record):
                 return child
 
-    def _split(self, segment: Segment, rows: int, row_bytes: int) -> Segment:
-        """Move the first `rows` rows of `segment` to a new parent, and return that."""
+    def _split(self, passage: Passage, rows: int, row_bytes: int) -> Passage:
+        """Move the first `rows` rows of `passage` to a new parent, and return that."""
         cut = rows * row_bytes
-        upper = Segment(
-            segment.rows.part(0, rows), segment.parent, segment.record[:cut]
+        upper = Passage(
+            passage.rows.part(0, rows), passage.parent, passage.record[:cut]
         )
-        segment.rows, segment.record = segment.rows.part(rows), segment.record[cut:]
-        segment.parent = upper
-        self._children[upper, segment.record[:row_bytes]] = segment
+        passage.rows, passage.record = passage.rows.part(rows), passage.record[cut:]
+        passage.parent = upper
+        self._children[upper, passage.record[:row_bytes]] = passage
         return upper
 
 
