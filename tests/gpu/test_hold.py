@@ -303,7 +303,7 @@ def test_plain_steps_take_no_reading_and_small_ones_take_few(gpu, monkeypatch):
         worker.memory.probe, "usage", lambda: readings.append(1) or read()
     )
     stage.begin()
-    assert stage.finish() == {}
+    assert stage.finish() is None
     assert not readings
 
     job = Job(Output(1), (Span("a", 0, 19),), 19)
