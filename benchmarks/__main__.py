@@ -21,6 +21,7 @@ commands = [
     ["rendering", "--memory"],
     ["serving", *with_mmlu],
     ["teacher"],
+    ["kinds"],
     ["latency"],
     ["soak"],
 ]

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+import admission
 from admission.cli import engines
 from admission.cli.side import Side, side
 from admission.cli.workloads import Workload, seconds_for, workload
-from benchmarks.harness import Report, Row, Samples, argument_parser
+from benchmarks.harness import Report, Row, Samples, argument_parser, timed
 from tests.gpu.engines import full_size
 
 # Both engines are on the card at once.
@@ -40,6 +41,8 @@ CASES = {
     "6 x 4,000 tokens, k=20": (workload((6, 4000), prompt_logprobs=20), 1, 1),
     "MMLU, k=1": (workload(*MMLU, prompt_logprobs=1), 1, 1),
     "MMLU, no scoring": (workload(*MMLU), 1, 1),
+    # Stock does not score at all here.
+    "MMLU as labels, over no scoring": (workload(*MMLU, labels=4), 1, 1),
 }
 
 
@@ -55,12 +58,30 @@ def measure(llm: Any, calls: list[engines.Prompts], options: dict[str, Any]) -> 
     def cpu_seconds() -> tuple[float, float]:
         return time.process_time(), sum(map(time.clock_gettime, clocks))
 
+    labels = (options := dict(options)).pop("labels", 0)
+    run = partial(seconds_for, llm, calls, options)
+    if labels and engines.facts(llm).plugin:
+        run = timed(
+            partial(
+                admission.prompt_scores,
+                llm,
+                _as_labels(calls[0], labels),
+                use_tqdm=False,
+            )
+        )
     if len(calls[0]) > 1:
         gc.collect()  # so that no large call pays for an earlier one's objects
     before = cpu_seconds()
-    wall = seconds_for(llm, calls, options)
+    wall = run()
     pairs = zip(before, cpu_seconds(), strict=True)
     return Seconds(wall, *((end - start) / len(calls) for start, end in pairs))
+
+
+def _as_labels(prompts: engines.Prompts, count: int) -> list[dict[str, Any]]:
+    groups = (prompts[first : first + count] for first in range(0, len(prompts), count))
+    return [
+        {"context": g[0][:-1], "continuations": [p[-1:] for p in g]} for g in groups
+    ]
 
 
 def _cpu_clock(pid: int) -> int:

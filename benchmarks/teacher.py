@@ -20,7 +20,7 @@ import psutil
 import safetensors.numpy
 
 import admission
-from admission.engine.frontend.scores.arguments import MAX_PROMPTS
+from admission.engine.frontend.scores.arguments import MAX_SEQUENCES
 from benchmarks.harness import Report, Row, Samples, argument_parser, interleave
 from tests.support import FLAG, MIB, Server, guarded, model_folder, scoring, server
 from tests.support.engines import OWN_PROCESS
@@ -176,12 +176,12 @@ def limit(report: Report, rounds: int) -> None:
     """The most prompts that a call may have. One round, as it takes minutes."""
     with server(model_folder("llama"), FLAG) as running, ThreadPoolExecutor() as pool:
         by_arrays(running, fresh(100, 2), 0)
-        call, charged = pool.submit(watched, running, (MAX_PROMPTS, 2), 0), 0.0
+        call, charged = pool.submit(watched, running, (MAX_SEQUENCES, 2), 0), 0.0
         while not (charged or call.done()):
             time.sleep(1)
             charged = running.metric("admission_host_bytes") / MIB
         taken = {name: Samples([value]) for name, value in call.result().items()}
-    case = f"{MAX_PROMPTS:,} prompts of 2 tokens"
+    case = f"{MAX_SEQUENCES:,} prompts of 2 tokens"
     report.add(
         Row(
             f"{case}, memory", taken["growth"], "the charge", Samples([charged]), " MiB"

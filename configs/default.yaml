@@ -16,6 +16,7 @@ scoring:
   max_chunk_rows: auto     # auto is the smallest chunk that runs at full speed
   max_rows_per_step: null  # a cap on the rows scored in one step
   apply_temperature: false # true: a request's temperature applies to its prompt logprobs too
+  serve_hidden_states: false # true: HTTP clients may ask for hidden states
 
 latency:
   max_token_gap: null      # the target for the seconds between a decoding request's tokens, such as 0.05

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "admission").rglob("*.py"))
 # Who may import each name, at the top of a module or inside a function.
 ALLOWED = {
-    "vllm": ("engine", "testbed", "cli.demo", "cli.engines"),
+    "vllm": ("engine", "testbed", "cli.demo", "cli.engines", "cli.score.backends"),
     "torch": ("engine", "testbed", "scoring", "headroom"),
     "admission.engine": ("engine", "__init__"),
     "admission.engine.frontend": ("engine.frontend", "engine.plugin"),

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from admission.cli import check, demo, plan, verify
+from admission.cli import check, demo, plan, score, verify
 from admission.cli.console import CommandError
 from admission.policy import PolicyError
 
-COMMANDS = (verify, demo, plan, check)
+COMMANDS = (verify, score, demo, plan, check)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -33,19 +33,24 @@ class Facts(NamedTuple):
     plugin: dict[str, str] | None  # the labels of `admission_info`
 
 
-@contextmanager
-def engine(model: str, flags: Sequence[str], has_plugin: bool) -> Iterator[Any]:
-    """`flags` are vLLM's engine flags, as for `vllm serve`."""
-    from vllm import LLM, EngineArgs
+def parse_flags(kind: Any, model: str, flags: Sequence[str]) -> Any:
+    """vLLM's engine flags, as for `vllm serve`, into this kind of `EngineArgs`."""
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:
             raise CommandError(f"among vLLM's engine flags, {message}")
 
-    parser = EngineArgs.add_cli_args(Parser())
-    arguments = EngineArgs.from_cli_args(parser.parse_args(list(flags)))
+    arguments = kind.from_cli_args(kind.add_cli_args(Parser()).parse_args(list(flags)))
     arguments.model = model
+    return arguments
+
+
+@contextmanager
+def engine(model: str, flags: Sequence[str], has_plugin: bool) -> Iterator[Any]:
+    from vllm import LLM, EngineArgs
+
+    arguments = parse_flags(EngineArgs, model, flags)
     if arguments.scheduler_cls == FLAG:
         arguments.scheduler_cls = None
     policy = os.environ.pop("ADMISSION_POLICY", None)

@@ -257,7 +257,7 @@ class Controller:
         return self._sampler_bytes(load) <= plain_bytes
 
     def _job(self, output: Output, spans: list[Span]) -> Job:
-        rows = sum(span.end - span.start for span in spans)
+        rows = sum(span.end - span.start for span in spans) * output.num_targets
         chunk_rows = preferred_chunk(self.shapes, self.policy.scoring, output.top_k)
         chunk_rows = needed_chunk(self.shapes.head, rows, output.top_k, chunk_rows)
         return Job(output, tuple(spans), chunk_rows)

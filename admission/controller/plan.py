@@ -35,13 +35,15 @@ class Job:
 
     @property
     def rows(self) -> int:
-        return sum(span.end - span.start for span in self.spans)
+        """As the scorer counts them: one for each target."""
+        rows = sum(span.end - span.start for span in self.spans)
+        return rows * self.output.num_targets
 
     def span_rows(self) -> Iterator[tuple[Span, slice]]:
         """Each span, and where its rows are among the job's."""
-        row = 0
+        row, each = 0, self.output.num_targets
         for span in self.spans:
-            yield span, slice(row, row := row + span.end - span.start)
+            yield span, slice(row, row := row + (span.end - span.start) * each)
 
 
 @dataclass(frozen=True)

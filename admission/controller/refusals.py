@@ -43,6 +43,14 @@ def result_too_large(needed: int, available: int) -> Refusal:
     )
 
 
+NO_HIDDEN_STATES = Refusal(
+    "parameter",
+    "hidden_states would not give this model's logits, as it changes them on the way "
+    "to its head",
+    retryable=False,
+)
+
+
 def waited_for_rows(max_wait: float, scoring: Scoring) -> Refusal:
     return Refusal(
         "wait_limit",

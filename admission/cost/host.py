@@ -9,7 +9,7 @@ import functools
 import sys
 from dataclasses import dataclass
 
-from admission.cost.scoring import result_bytes
+from admission.cost.step import Output
 
 
 @dataclass(frozen=True)
@@ -82,16 +82,14 @@ def host_bytes(rows: int, top_k: int, http: bool) -> int:
     return (ECHO_JSON if http else OBJECTS).size(rows, top_k + 1)
 
 
-def engine_host_bytes(rows: int, top_k: int) -> int:
+def engine_host_bytes(rows: int, output: Output) -> int:
     """The least that any front end needs: the engine's arrays, and its own copy."""
-    return 2 * result_bytes(rows, top_k)
+    return 2 * output.result_bytes(rows)
 
 
-def prompts_bytes(lengths: list[int], in_flight: int) -> int:
-    """What `prompt_scores` keeps for prompts of these lengths, beside their rows.
+def sequences_bytes(count: int, tokens: int, requests: int, sent_tokens: int) -> int:
+    """What `prompt_scores` keeps for its sequences, beside their rows.
 
-    Each has its JSON and an array. One in flight has vLLM's objects and a list of ids.
+    Each has its JSON and an array. A request in flight has vLLM's objects and a list.
     """
-    longest = sorted(lengths, reverse=True)[:in_flight]
-    kept_bytes = 400 * len(lengths) + 20 * sum(lengths)
-    return kept_bytes + 8000 * len(longest) + 44 * sum(longest)
+    return 700 * count + 20 * tokens + 8000 * requests + 44 * sent_tokens

@@ -29,6 +29,8 @@ class Shapes:
     steps_in_flight: int = 1
     # The most that scores in flight may take and leave the next forward pass its room.
     max_score_bytes: float = math.inf
+    # Of a row's hidden state; 0 if that is not what the model gives its head.
+    hidden_bytes: int = 0
 
 
 class Output(NamedTuple):
@@ -38,16 +40,29 @@ class Output(NamedTuple):
     num_given: int = 0  # ids that the request names
     entropy: bool = False
     raw_logits: bool = False  # the engine's logprobs_mode asks for logits
+    hidden_bytes: int = 0  # of its hidden state, if that is wanted
+    # A row with labels is scored once for each, as if that were its target.
+    num_targets: int = 1
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The scorer's."""
         given = ("given_logprobs",) * bool(self.num_given)
         return "token_ids", "logprobs", "ranks", *given, *("entropy",) * self.entropy
 
-    def bytes_for(self, rows: int) -> int:
-        # A given id is an int64 going in and a float32 coming out.
-        extras = 12 * self.num_given + 4 * self.entropy + _ROW_INDEX_BYTES
+    @property
+    def all_columns(self) -> tuple[str, ...]:
+        return self.columns + ("hidden_states",) * bool(self.hidden_bytes)
+
+    def result_bytes(self, rows: int) -> int:
+        rows *= self.num_targets
+        extras = 4 * (self.num_given + self.entropy) + self.hidden_bytes
         return result_bytes(rows, self.top_k) + rows * extras
+
+    def bytes_for(self, rows: int) -> int:
+        """On the device, where each given id is an int64 too."""
+        inputs = self.num_targets * (8 * self.num_given + _ROW_INDEX_BYTES)
+        return self.result_bytes(rows) + rows * inputs
 
 
 class Load(NamedTuple):

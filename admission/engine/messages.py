@@ -40,9 +40,12 @@ class Tags(msgspec.Struct, array_like=True, frozen=True):
     # `prompt_scores` holds a prompt's last token back, as the model need not read
     # it. The last row that is sent then scores this token.
     last_target: int | None = None
+    # Or each of these, as int32, if that is the only row to score.
+    labels: bytes = b""
     # More ids to score, as int32: `num_given` for every row, or for each scored row.
     given_ids: bytes = b""
     num_given: int = 0
+    hidden_bytes: int = 0
     # Its media are known by hashes of their content, and not by the client's names.
     media_are_hashed: bool = False
 
@@ -134,6 +137,8 @@ PULL_METRICS = "admission_metrics"
 PulledMetrics = tuple[int, list[Update]]
 
 _TOP_K_COLUMNS = "token_ids", "logprobs", "ranks"
+# All float32. The hidden states' bytes pass for that, as numpy has no bfloat16.
+_OTHER_COLUMNS = "given_logprobs", "hidden_states", "entropy"
 
 
 def put_scores(output: ModelRunnerOutput, request: Request, columns: Columns) -> None:
@@ -143,7 +148,7 @@ def put_scores(output: ModelRunnerOutput, request: Request, columns: Columns) ->
         tensors = (torch.from_numpy(columns[name]) for name in _TOP_K_COLUMNS)
         output.prompt_logprobs_dict[req_id] = LogprobsTensors(*tensors)
     # vLLM has one table for the given ids' scores. Our other columns follow those.
-    if extras := [columns[n] for n in ("given_logprobs", "entropy") if n in columns]:
+    if extras := [columns[name] for name in _OTHER_COLUMNS if name in columns]:
         joined = torch.from_numpy(np.column_stack(extras))
         output.prompt_token_id_logprobs_dict[req_id] = joined
 
@@ -152,11 +157,11 @@ def scores_in(output: EngineCoreOutput, wanted: Output) -> Columns:
     """What `put_scores` sent."""
     arrays = (tensor.numpy() for tensor in output.new_prompt_logprobs_tensors[:3])
     columns = dict(zip(_TOP_K_COLUMNS, arrays, strict=True))
-    if wanted.num_given or wanted.entropy:
-        extras = output.prompt_token_id_logprobs.numpy()
-        columns["given_logprobs"] = extras[:, : wanted.num_given]
-        columns["entropy"] = extras[:, -1]
-    return {name: columns[name] for name in wanted.columns}
+    if output.prompt_token_id_logprobs is not None:
+        extras, given = output.prompt_token_id_logprobs.numpy(), wanted.num_given
+        columns["given_logprobs"], columns["entropy"] = extras[:, :given], extras[:, -1]
+        columns["hidden_states"] = extras[:, given : given + wanted.hidden_bytes // 4]
+    return {name: columns[name] for name in wanted.all_columns}
 
 
 def nan_error(prompt_index: int) -> RequestError:

@@ -32,6 +32,12 @@ def cut_alignment(scheduler: Any) -> int:
     return 1 if IS_0_35 else scheduler.prefill_chunk_alignment
 
 
+def note_chat_settings(renderer: Any, settings: Any) -> None:
+    """0.35 keeps --chat-template and its kin with the `LLM` or the app instead."""
+    if IS_0_35:
+        renderer.chat_template_config = settings
+
+
 def ran_out_of_kv(scheduler: Any) -> bool:
     """Whether the last step left a prompt waiting for KV blocks. 0.35 does not say."""
     return not IS_0_35 and scheduler.prefill_kv_stopped

@@ -159,6 +159,11 @@ class Scoring(Section):
         "Whether a request's temperature, if above 0, applies to its prompt logprobs.",
         allowed="true or false",
     )
+    serve_hidden_states: bool = _key(
+        False,
+        "Whether HTTP clients may ask /v1/prompt_scores for hidden states.",
+        allowed="true or false",
+    )
 
 
 class Latency(Section):

@@ -172,7 +172,8 @@ class Lender:
         # One run must not push everything else out.
         kv_bytes, score_bytes = run.kv_bytes(), run.score_bytes()
         if prompt.scope is not None and kv_bytes <= self.tree.capacity_bytes // 2:
-            run.lends_scores = kv_bytes + score_bytes <= self._cache_bytes // 2
+            fits = kv_bytes + score_bytes <= self._cache_bytes // 2
+            run.lends_scores = fits and prompt.labels is None
             run.size_bytes = kv_bytes + score_bytes * run.lends_scores
             # Below a start row, KV is of use to siblings even without scores.
             run.is_lent = run.lends_scores or prompt.first_row > 0

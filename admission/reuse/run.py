@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from admission.cost.scoring import result_bytes
 from admission.cost.step import Output
 from admission.reuse.blocks import Block, BlockTable
 
@@ -35,6 +34,8 @@ class Prompt:
     # prompts with equal scopes share anything, and one with None shares nothing.
     scope: Hashable = ()
     priority: int = 0
+    # The targets of its only row, if it has several. That row is never shared.
+    labels: np.ndarray | None = None
 
     @property
     def end_row(self) -> int:
@@ -44,10 +45,13 @@ class Prompt:
     def has_ids_for_each_row(self) -> bool:
         return self.given_ids is not None and len(self.given_ids) > 1
 
+    def targets(self, start: int, end: int) -> np.ndarray:
+        return self.tokens[start + 1 : end + 1] if self.labels is None else self.labels
+
     def given_rows(self, start: int, end: int) -> np.ndarray:
         assert self.given_ids is not None
         if len(self.given_ids) == 1:
-            return self.given_ids.repeat(end - start, axis=0)
+            return self.given_ids.repeat(len(self.targets(start, end)), axis=0)
         return self.given_ids[start - self.first_row : end - self.first_row]
 
     def answers(self, other: "Prompt") -> bool:
@@ -62,6 +66,8 @@ class Prompt:
         return (
             ours.top_k >= theirs.top_k
             and ours.entropy >= theirs.entropy
+            and ours.hidden_bytes >= theirs.hidden_bytes
+            and ours.num_targets == theirs.num_targets == 1
             and ours.raw_logits == theirs.raw_logits
             and self.temperature == other.temperature
         )
@@ -144,16 +150,17 @@ class Run:
 
     def fill(self, columns: Columns) -> None:
         """Store the next rows."""
+        each = self.prompt.output.num_targets
         if not self.columns:
-            rows = self.prompt.end_row - self.first_row
+            rows = (self.prompt.end_row - self.first_row) * each
             self.columns = {
                 name: np.empty((rows, *values.shape[1:]), values.dtype)
                 for name, values in columns.items()
             }
         start = self.filled - self.first_row
-        self.filled += len(columns["ranks"])
+        self.filled += len(columns["ranks"]) // each
         for name, values in columns.items():
-            self.columns[name][start : self.filled - self.first_row] = values
+            self.columns[name][start : start + len(values)] = values
 
     def kv_bytes(self) -> int:
         """The memory that it takes to lend this run's KV."""
@@ -166,6 +173,4 @@ class Run:
         return _RUN_BYTES + blocks + forks + sum(array.nbytes for array in arrays)
 
     def score_bytes(self) -> int:
-        output, rows = self.prompt.output, self.prompt.end_row - self.first_row
-        extras = 4 * rows * (output.num_given + output.entropy)
-        return result_bytes(rows, output.top_k) + extras
+        return self.prompt.output.result_bytes(self.prompt.end_row - self.first_row)

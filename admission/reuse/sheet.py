@@ -105,6 +105,7 @@ class ScoreSheet:
 
     def close(self) -> None:
         """The tree may keep its runs, but not what it has not been charged for."""
+        self.prompt.labels = None
         if self.prompt.has_ids_for_each_row:
             self.prompt.given_ids = None
         for run, _, _ in self.pieces:
@@ -115,12 +116,13 @@ class ScoreSheet:
         """All the rows, in arrays that share no memory with the tree."""
         if len(self.pieces) == 1 and not (run := self.pieces[0].run).lends_scores:
             return run.columns
-        width, joined = 1 + self.prompt.output.top_k, {}
+        output = self.prompt.output
+        width, joined = 1 + output.top_k, {}
         cuts = [
             (run.columns, start - run.first_row, end - run.first_row)
             for run, start, end in self.pieces
         ]
-        for name in self.prompt.output.columns:
+        for name in output.all_columns:
             if name in ("token_ids", "logprobs"):  # the lender's k may be wider
                 parts = [columns[name][a:b, :width] for columns, a, b in cuts]
             else:

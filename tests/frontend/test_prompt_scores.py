@@ -15,12 +15,17 @@ from vllm.v1.outputs import LogprobsTensors
 
 import admission
 from admission.engine.frontend.front_end import front_ends
-from admission.engine.frontend.scores.arguments import MAX_PROMPTS
+from admission.engine.frontend.scores.arguments import MAX_SEQUENCES
 from admission.engine.messages import tags_of
 
 ROUTE = "/v1/prompt_scores"
 PROMPTS = [[5, 6, 7, 8], [9], [10, 11, 12]]
 SPOILED = 666
+CHAT = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "cd"}]
+
+
+def after(context, *continuations):
+    return {"context": context, "continuations": list(continuations)}
 
 
 def answer(core, request):
@@ -28,6 +33,8 @@ def answer(core, request):
     params, tags = request.sampling_params, tags_of(request.sampling_params)
     targets = np.array([*request.prompt_token_ids, tags.last_target], np.int32)
     targets = targets[params.prompt_logprob_start + 1 :, None]
+    if tags.labels:
+        targets = np.frombuffer(tags.labels, np.int32)[:, None]
     ids = torch.from_numpy(targets + np.arange(1 + params.prompt_logprobs))
     logprobs = torch.where(ids == SPOILED, torch.nan, -ids / tags.temperature)
     output = EngineCoreOutput(
@@ -93,6 +100,9 @@ def test_each_prompt_s_rows_are_in_their_place(score):
     ids = [[7, 8], [8, 9], [11, 12], [12, 13]]
     assert {name: (a.dtype.name, a.tolist()) for name, a in scores.items()} == {
         "offsets": ("int64", [0, 2, 2, 4]),
+        "prompt_index": ("int32", [0, 1, 2]),
+        "sums": ("float64", [-7.5, 0, -11.5]),
+        "positions": ("int32", [2, 3, 1, 2]),
         "token_ids": ("int32", ids),
         "logprobs": ("float32", (np.array(ids) / -2).tolist()),
         "ranks": ("int32", [8, 9, 12, 13]),
@@ -121,6 +131,69 @@ def test_texts_a_full_window_and_nothing_at_all(server, score):
     assert score([[7] * 512], start=511)["ranks"].tolist() == [8]
     assert score([], top_k=3)["logprobs"].shape == (0, 4)
     assert score([[5, 6]], start=2)["offsets"].tolist() == [0, 0]
+
+
+def test_spans_leave_out_their_gaps_and_keep_their_given_ids(score):
+    item = {"token_ids": list(range(20, 30)), "spans": [[1, 3], [5, 5], [7, 8]]}
+    scores = score([item], given_ids=[[[1], [2], [3]]])
+    assert scores["positions"].tolist() == [1, 2, 7]
+    assert scores["token_ids"].tolist() == [[21], [22], [27]]
+    assert scores["given_logprobs"].tolist() == [[-1], [-2], [-3]]
+    assert scores["sums"].tolist() == [-70]
+
+
+def test_labels_are_one_request_whatever_max_logprobs_is(run, server):
+    server.core.answers_at_once = False
+    ends = [[label] for label in range(700, 1700)]
+    ends.insert(3, [8, 9])
+
+    async def scenario():
+        call = admission.prompt_scores_async(server.engine, [after([5, 6], *ends)])
+        call = asyncio.create_task(call)
+        await until(lambda: len(server.core.added) == 2)
+        for request in server.core.added:
+            server.core.answer(request)
+        return await call
+
+    scores = run(scenario())
+    assert [r.prompt_token_ids for r in server.core.added] == [[5, 6], [5, 6, 8]]
+    assert scores["sums"].tolist() == [-sum(end) for end in ends]
+    assert scores["positions"].tolist() == [2] * 4 + [3] + [2] * 997
+
+
+def test_a_skipped_sequence_loses_nothing_else(run, server):
+    prompts = [
+        [5, SPOILED, 7],
+        [5, 6],
+        7,
+        after([5], [6], [], [7, 8]),
+        after([], [5], [6]),
+    ]
+    reply = run(server.call(ROUTE, {"prompts": prompts, "on_error": "skip"}))
+    scores = run(admission.prompt_scores_async(server.engine, prompts, on_error="skip"))
+    errors = scores.pop("errors")
+    np.testing.assert_equal(safetensors.numpy.load(reply.body), scores)
+    header, _ = json.JSONDecoder().raw_decode(reply.body[8:].decode("latin-1"))
+    assert header["__metadata__"] == {"errors": json.dumps(errors)}
+
+    assert list(errors) == [0, 2, 4, 6, 7]
+    assert "NaN" in errors[0] and "has 0 tokens" in errors[7]
+    nan = np.nan
+    np.testing.assert_equal(scores["sums"], [nan, -6, nan, -6, nan, -15, nan, nan])
+    assert scores["offsets"].tolist() == [0, 0, 1, 1, 2, 2, 4, 4, 4]
+    assert scores["prompt_index"].tolist() == [0, 1, 2, 3, 3, 3, 4, 4]
+    assert scores["token_ids"][:, 0].tolist() == [6, 6, 7, 8]
+
+
+def test_hidden_states_are_not_served_unless_the_policy_says_so(run, server):
+    reply = run(server.call(ROUTE, {"prompts": PROMPTS, "hidden_states": True}))
+    assert reply.status == 400
+    assert b"scoring.serve_hidden_states" in reply.body
+
+
+def test_continuations_count_towards_the_limit(run, server):
+    prompts = [after([5], *[[6]] * (MAX_SEQUENCES + 1))]
+    assert b"262,145 sequences" in run(server.call(ROUTE, {"prompts": prompts})).body
 
 
 def test_the_response_is_no_larger_than_its_arrays(run, server):
@@ -158,6 +231,31 @@ def test_the_response_is_no_larger_than_its_arrays(run, server):
         ({"top_k": -1}, "top_k must be"),
         ({"top_k": 1.5}, "top_k"),
         ({"entropy": "yes"}, "entropy"),
+        ({"on_error": "ignore"}, "on_error must be"),
+        ({"prompts": ["ab cd"], "start": 2}, 'start for prompt 0 counts .*"context"'),
+        ({"prompts": ["ab"], "start": 2, "on_error": "skip"}, "only for lists of ids"),
+        ({"prompts": [{"text": "a"}]}, "prompt 0 .* the keys"),
+        ({"prompts": [after("a", "b") | {"start": 1}]}, "prompt 0 .* the keys"),
+        ({"prompts": [after("a")]}, "has no continuations"),
+        ({"prompts": [after("a", " b", "")]}, "continuation 1 with no tokens"),
+        ({"prompts": [after([5], [6], [])]}, "continuation 1 with no tokens"),
+        ({"prompts": [after("", "a")]}, "continuation 0 with no token before"),
+        ({"prompts": [after("a", [5])]}, "all texts or all ids"),
+        ({"prompts": [after([5] * 510, [6] * 3)]}, "has 513 tokens"),
+        ({"prompts": [{"token_ids": [5, 6], "spans": [[0, 1]]}]}, "needs spans"),
+        ({"prompts": [{"token_ids": [5, 6], "spans": [[1, 3]]}]}, "needs spans"),
+        ({"prompts": [{"token_ids": [5, 6], "spans": [[1, 2]] * 2}]}, "needs spans"),
+        ({"prompts": [{"token_ids": [5, 6], "spans": [1, 2]}]}, "needs spans"),
+        ({"prompts": [{"messages": "hi"}]}, "needs messages"),
+        ({"prompts": [{"messages": CHAT[:1]}]}, "no assistant's turn"),
+        ({"prompts": [{"messages": CHAT[1:]}]}, "for certain .* speaks first"),
+        (
+            {
+                "prompts": [{"messages": CHAT}],
+                "chat_template_kwargs": {"chat_template": "x"},
+            },
+            "chat.template",
+        ),
         ({"prompts": [[5] * 512] * 99, "top_k": 100}, "top_k .* 64 MiB is available"),
     ],
 )
@@ -266,7 +364,10 @@ def test_a_rank_that_is_out_of_range_is_not_blamed_on_a_prompt(run, server):
 @pytest.mark.parametrize(
     ("count", "words"),
     [
-        (MAX_PROMPTS + 1, "prompts has 262,145 items; the limit for a call is 262,144"),
+        (
+            MAX_SEQUENCES + 1,
+            "prompts has 262,145 items; the limit for a call is 262,144",
+        ),
         (100_000, "prompts cannot be served: .* 64 MiB is available"),
     ],
 )
@@ -282,7 +383,9 @@ def test_many_short_prompts_are_refused_as_such(run, server, count, words):
 def test_a_call_s_prompts_stay_within_its_charge(
     run, server, monkeypatch, count, length
 ):
-    monkeypatch.setattr("admission.engine.frontend.scores.arguments.MAX_IN_FLIGHT", 256)
+    monkeypatch.setattr(
+        "admission.engine.frontend.scores.api.MAX_REQUESTS_IN_FLIGHT", 256
+    )
     gate, charged = front_ends[server.engine.input_processor].gate, []
     states, in_flight = server.engine.output_processor.request_states, []
     prompts = [[300 + number % 300] * length for number in range(count)]

@@ -4,6 +4,8 @@ import pytest
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.exceptions import EngineDeadError
 
+import admission
+from admission.cost.step import Output
 from tests.gpu.engines import (
     FLASHINFER,
     TWO_RANKS,
@@ -14,7 +16,7 @@ from tests.gpu.engines import (
 )
 from tests.gpu.neighbour import neighbour
 from tests.gpu.traffic import CHAT, Group, nothing_outlives_a_step, send, send_mixed
-from tests.support import metric
+from tests.support import metric, random_tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -54,6 +56,20 @@ def test_stock_does_not_survive():
 def test_each_size_of_model(model, options):
     with full_size(model, env=FLASHINFER, **options) as llm:
         assert_survives(llm, seeds=range(3))
+
+
+def test_hidden_states_and_labels():
+    prompt = random_tokens(16_001)
+    labels = {"context": prompt[:99], "continuations": [[t] for t in range(5000)]}
+    with full_size("8B") as llm, nothing_outlives_a_step(llm), neighbour():
+        scores = admission.prompt_scores(llm, [prompt], hidden_states=True)
+        assert scores["hidden_states"].shape == (16_000, 4096)
+        every_logprob = Output(llm.model_config.get_vocab_size()).result_bytes(16_000)
+        assert 30 * sum(array.nbytes for array in scores.values()) < every_logprob / 2
+        scores = admission.prompt_scores(llm, [labels], top_k=20, hidden_states=True)
+        assert scores["hidden_states"].shape == (5000, 4096)
+        for name in "refusals", "underestimates", "oom_recoveries":
+            assert metric(llm, f"{name}_total") == 0
 
 
 def test_images():

@@ -190,6 +190,7 @@ def test_the_first_releases_policies_mean_what_they_did(name, meaning):
         "cache.size": "256 MiB",
         # Later keys, at the values that change nothing.
         "scoring.apply_temperature": "false",
+        "scoring.serve_hidden_states": "false",
         "latency.max_token_gap": "null",
         "queue.order": "arrival",
         "cache.fixed_model": "false",

@@ -4,6 +4,7 @@ import functools
 import random
 from typing import NamedTuple
 
+import numpy as np
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
@@ -11,7 +12,7 @@ from vllm.v1.request import RequestStatus
 from admission.engine.versions import IS_0_35
 from tests.support import plain, random_tokens, scoring
 from tests.support.bare import BareEngine, TimedEngine
-from tests.support.bare_worker import NAN_TOKEN
+from tests.support.bare_worker import HIDDEN_BYTES, NAN_TOKEN
 
 WINDOW, MOST_NEW_TOKENS, STEPS = 256, 20, 80
 STEMS = [random_tokens(WINDOW, seed=seed) for seed in range(3)]
@@ -23,6 +24,9 @@ class Ask(NamedTuple):
     first_row: int
     max_tokens: int
     priority: int
+    # More targets for its one row, and whether it wants hidden states.
+    labels: tuple[int, ...] = ()
+    hidden: bool = False
 
     def params(self):
         if self.top_k is None:
@@ -109,7 +113,12 @@ def _call(rng, has_nan):
     for prompt in (prompt[: WINDOW - 1] for prompt in prompts):
         first_row = int(share_skipped * (len(prompt) - 1))
         max_tokens = min(rng.choice([1, 1, MOST_NEW_TOKENS]), WINDOW - len(prompt))
-        asks.append(Ask(prompt, top_k, first_row, max_tokens, priority))
+        ask = Ask(
+            prompt, top_k, first_row, max_tokens, priority, hidden=rng.random() < 0.1
+        )
+        if top_k is not None and rng.random() < 0.1:
+            ask = ask._replace(first_row=len(prompt) - 2, labels=(prompt[-1], 20, 21))
+        asks.append(ask)
     return asks
 
 
@@ -158,8 +167,10 @@ class Player:
         for ask in asks:
             req_id = str(len(self.asked))
             self.asked[req_id] = ask, self._worker.weights
+            labels = np.array(ask.labels, np.int32).tobytes()
+            tags = {"labels": labels, "hidden_bytes": HIDDEN_BYTES * ask.hidden}
             self.engine.add(
-                req_id, ask.prompt, ask.params(), call, priority=ask.priority
+                req_id, ask.prompt, ask.params(), call, tags, priority=ask.priority
             )
 
     def abort(self, share):

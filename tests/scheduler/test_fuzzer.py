@@ -28,10 +28,15 @@ def assert_rows_are_right(player):
         if ask.top_k is None:
             continue
         rows, top_k = engine.scores[req_id]
-        assert (len(rows), top_k) == (len(ask.prompt) - 1 - ask.first_row, ask.top_k)
+        num_rows = len(ask.labels) or len(ask.prompt) - 1 - ask.first_row
+        assert (len(rows), top_k) == (num_rows, ask.top_k)
+        assert engine.hidden.get(req_id) == (rows if ask.hidden else None)
         # No row may come from weights that were gone before it was asked for.
         versions = range(weights, engine.worker.weights + 1)
         allowed = [true_scores(ask.prompt, w)[ask.first_row :] for w in versions]
+        if ask.labels:
+            prompts = [[*ask.prompt[:-1], label] for label in ask.labels]
+            allowed = [[true_scores(p, w)[-1] for p in prompts] for w in versions]
         allowed += [[-1] * len(rows)] * (NAN_TOKEN in ask.prompt)
         assert all(row in ok for row, *ok in zip(rows, *allowed, strict=True)), req_id
 

@@ -18,7 +18,7 @@ from admission.engine.messages import Tags, WorkerProfile, plan_in, set_tags
 from admission.engine.scheduler.startup import shapes_from_config
 from admission.engine.settings import settings_of
 from admission.policy import parse_policy
-from tests.support.bare_worker import NEW_TOKEN, BareWorker
+from tests.support.bare_worker import HIDDEN_BYTES, NEW_TOKEN, BareWorker
 from tests.support.engines import core_of, engine, models_inspected_here
 from tests.support.models import model_folder
 
@@ -98,16 +98,16 @@ class BareEngine:
             options["scheduler_cls"] = "admission.Scheduler"
         self.config = config_for(**options)
         if settings := settings_of(self.config):
-            settings.profile = WorkerProfile(
-                headroom, 0, shapes_from_config(self.config)
-            )
+            shapes = shapes_from_config(self.config)
+            shapes = dataclasses.replace(shapes, hidden_bytes=HIDDEN_BYTES)
+            settings.profile = WorkerProfile(headroom, 0, shapes)
             settings.policy_source.policy = parse_policy(policy.encode(), origin="test")
             settings.core_is_in_process, settings.is_known_program = not sealed, True
         self.scheduler = scheduler_for(self.config, blocks)
         if plugin:
             self.scheduler.lender.step_tokens = 400  # as for 8B on an H100
         self.worker = BareWorker(self.scheduler, blocks, headroom)
-        self.scores, self.errors, self.finished = {}, {}, []
+        self.scores, self.hidden, self.errors, self.finished = {}, {}, {}, []
         # The requests that were given a token which rests on the wrong KV.
         self.misled = set()
         self.computed_tokens = 0
@@ -117,10 +117,10 @@ class BareEngine:
         init_none_hash(sha256)
         self._hasher = get_request_block_hasher(self.scheduler.block_size, sha256)
 
-    def add(self, req_id, prompt, params, call=None, **options):
+    def add(self, req_id, prompt, params, call=None, tags=None, **options):
         self.worker.add(req_id, prompt, params.max_tokens)
         if call:
-            set_tags(params := params.clone(), Tags(call))
+            set_tags(params := params.clone(), Tags(call, **tags or {}))
         self.scheduler.add_request(
             Request(req_id, prompt, params, None, block_hasher=self._hasher, **options)
         )
@@ -200,6 +200,8 @@ class BareEngine:
                 assert (ids == wide)[is_sound].all()
                 assert (logprobs == wide)[is_sound].all()
                 self.scores[req_id] = ranks.tolist(), ids.shape[1] - 1
+            if (hidden := output.prompt_token_id_logprobs) is not None:
+                self.hidden[req_id] = hidden[:, -1].nan_to_num(-1).tolist()
             if output.error:
                 self.errors[req_id] = output.error
             elif output.finished:

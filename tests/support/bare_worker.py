@@ -13,6 +13,7 @@ from admission.engine.messages import pack, plan_in
 from admission.engine.versions import IS_0_35
 
 NEW_TOKEN, WRONG_TOKEN = 9, 8
+HIDDEN_BYTES = 256
 # Its embedding is NaN, which masked attention spreads over its whole chunk.
 NAN_TOKEN = 1_000_000
 # What is amiss with a slot: nothing; a NaN that stock would have there too; a NaN
@@ -119,14 +120,16 @@ class BareWorker:
         failure = self.failures.popleft() if self.failures else None
         jobs = []
         for job in plan.jobs if failure != "scoring" else ():
-            column = torch.from_numpy(
-                np.concatenate(
-                    [self._rows(*span, *found[span[0]]) for span in job.spans]
-                )
-            )
+            rows = [
+                self._rows(*span, *found[span[0]], job.targets[place])
+                for span, place in job.span_rows()
+            ]
+            column = torch.from_numpy(np.concatenate(rows))
             wide = column[:, None] + torch.arange(1 + job.output.top_k)
             columns = wide.int(), wide.float(), column.nan_to_num(-1).long()
-            jobs.append(dict(zip(job.output.columns, columns, strict=True)))
+            if words := job.output.hidden_bytes // 4:
+                columns += (column[:, None].float().repeat(1, words),)
+            jobs.append(dict(zip(job.output.all_columns, columns, strict=True)))
         if failure == "sampling":
             output.sampled_token_ids = [[0] * len(t) for t in output.sampled_token_ids]
         estimate = plan.estimated_bytes(self._scheduler.controller.shapes)
@@ -135,9 +138,12 @@ class BareWorker:
         )
         output.prompt_token_id_logprobs_dict = pack(report, jobs)
 
-    def _rows(self, req_id, start, end, weights, fault):
+    def _rows(self, req_id, start, end, weights, fault, targets):
         if fault:
-            return np.full(end - start, -2.0 if fault == WRONG else np.nan)
+            return np.full(len(targets), -2.0 if fault == WRONG else np.nan)
+        if len(targets) > end - start:  # labels
+            prompts = ([*self._prompts[req_id][:end], t] for t in targets.tolist())
+            return np.array([true_scores(p, weights)[-1] for p in prompts], float)
         if not weights:
             return self._checksums[req_id][start + 1 : end + 1] % 2.0**20
         return np.array(true_scores(self._prompts[req_id], weights)[start:end], float)

@@ -24,6 +24,7 @@ class FrontEnd:
         self.vocab_size = engine.model_config.get_vocab_size()
         self.max_model_len = engine.model_config.max_model_len
         self.renderer = engine.renderer
+        self.generation_config = engine.input_processor.generation_config_fields
         self.offline = isinstance(engine, LLMEngine)
         self.remote_core = not isinstance(engine.engine_core, InprocClient)
         self.enforcing = policy_source.policy.mode == "enforce"

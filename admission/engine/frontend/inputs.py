@@ -71,7 +71,7 @@ def _tag(request: EngineCoreRequest, front: FrontEnd, call: Call) -> None:
     params, tags = request.sampling_params, Tags()
     if slot := call.slots.get(request.request_id):
         # Not sooner: vLLM would refuse a start at the last row that is sent.
-        tags, params.prompt_logprob_start = slot.tags, slot.start - 1
+        tags, params.prompt_logprob_start = slot.tags(), slot.start - 1
     elif (
         front.enforcing
         and scores_prompt(params)

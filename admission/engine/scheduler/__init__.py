@@ -162,10 +162,12 @@ class Scheduler(VllmScheduler):
             self.lender.note_arrival(sheet)
             # The host gate refuses sooner, but not every front end has one.
             rows = sheet.prompt.end_row - sheet.prompt.first_row
-            needed = engine_host_bytes(rows, record.demand.top_k)
-            if needed > self._host_bytes:
+            output = sheet.prompt.output
+            if (needed := engine_host_bytes(rows, output)) > self._host_bytes:
                 refusal = refusals.result_too_large(needed, self._host_bytes)
                 self.controller.refuse(request.request_id, refusal)
+            if output.hidden_bytes not in (0, self.controller.shapes.hidden_bytes):
+                self.controller.refuse(request.request_id, refusals.NO_HIDDEN_STATES)
         self._fail_refused()
 
     def _untrack(self, request: Request) -> None:

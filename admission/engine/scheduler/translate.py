@@ -92,14 +92,15 @@ def running_claims(
 def with_inputs(job: Job, runs: Mapping[str, Run]) -> Job:
     """The job, with what the scorer needs to know about each of its rows."""
     spans = [(runs[req_id].prompt, start, end) for req_id, start, end in job.spans]
-    targets = np.concatenate([p.tokens[start + 1 : end + 1] for p, start, end in spans])
+    targets = [prompt.targets(*rows) for prompt, *rows in spans]
     given_ids = temperatures = None
     if job.output.num_given:
         given_ids = np.concatenate([p.given_rows(*rows) for p, *rows in spans])
     if any(prompt.temperature != 1 for prompt, _, _ in spans):
         each = np.array([prompt.temperature for prompt, _, _ in spans], np.float32)
-        temperatures = each.repeat([end - start for _, start, end in spans])
-    return replace(job, targets=targets, given_ids=given_ids, temperatures=temperatures)
+        temperatures = each.repeat(list(map(len, targets)))
+    joined = np.concatenate(targets)
+    return replace(job, targets=joined, given_ids=given_ids, temperatures=temperatures)
 
 
 def _prompt(request: Request, tags: Tags, rules: ScoringRules) -> Prompt | None:
@@ -121,12 +122,15 @@ def _prompt(request: Request, tags: Tags, rules: ScoringRules) -> Prompt | None:
         given_ids = np.frombuffer(tags.given_ids, np.int32).reshape(-1, tags.num_given)
     elif given_ids is not None:
         given_ids = np.asarray(given_ids[first_row - start :], np.int32)
+    labels = np.frombuffer(tags.labels, np.int32) if tags.labels else None
     output = Output(
         _top_k(params.prompt_logprobs or 0, rules.vocab_size),
         0 if given_ids is None else given_ids.shape[1],
         tags.entropy,
         # `prompt_scores`, which alone names a last target, always gives logprobs.
         raw_logits=rules.gives_logits and tags.last_target is None,
+        hidden_bytes=tags.hidden_bytes,
+        num_targets=1 if labels is None else len(labels),
     )
     keys, scope = _keys(request, tokens), _scope(request, rules)
     return Prompt(
@@ -138,6 +142,7 @@ def _prompt(request: Request, tags: Tags, rules: ScoringRules) -> Prompt | None:
         given_ids,
         scope,
         request.priority,
+        labels,
     )
 
 

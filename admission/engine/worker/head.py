@@ -9,7 +9,7 @@ from vllm import envs
 
 from admission.cost.scoring import HeadShape
 from admission.engine.worker.head_watch import HeadWatch
-from admission.engine.worker.projection import agrees, probe_input, trace
+from admission.engine.worker.projection import agrees, probe_input, reaches_head, trace
 from admission.engine.worker.stock_scorer import StockScorer
 from admission.policy import Policy
 from admission.scoring import Head, ModelHead, Ranks, Scorer, is_allocation_failure
@@ -25,6 +25,7 @@ class ScorerSource:
         self._ranks = ranks
         hidden = probe_input(runner)
         logits, self._projection = trace(runner.model, hidden)
+        self.hidden_bytes = hidden[0].nbytes * reaches_head(runner.model, hidden)
         self._through_model = _model_scorer(runner, ranks, hidden, logits)
         self._tiled_shape = replace(self._through_model.shape, tiled=True)
         self._watch: HeadWatch | None = None

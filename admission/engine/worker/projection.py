@@ -1,6 +1,7 @@
 """Finds out whether the model's `compute_logits` is just a matmul that we can tile."""
 
 import logging
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -133,6 +134,24 @@ def trace(
             projection = Projection(processor, lm_head, bias is not None, hidden.dtype)
             return output, projection
     return logits, None
+
+
+@torch.inference_mode()
+def reaches_head(model: Any, hidden: torch.Tensor) -> bool:
+    """Whether `compute_logits` gives its head the hidden states as they are."""
+    inputs: list[Any] = []
+
+    def stop(processor: Any, args: Any, kwargs: Any) -> None:
+        inputs.append(kwargs.get("hidden_states", args[1] if args[1:] else None))
+        raise InterruptedError  # an adapter's head runs only in a real step
+
+    with ExitStack() as hooks, suppress(Exception):
+        for module in model.modules():
+            if "LogitsProcessor" in type(module).__name__:
+                hook = module.register_forward_pre_hook(stop, with_kwargs=True)
+                hooks.enter_context(hook)
+        model.compute_logits(hidden.clone())
+    return any(given is not None and given.equal(hidden) for given in inputs)
 
 
 def _marker(logits: torch.Tensor) -> torch.Tensor:

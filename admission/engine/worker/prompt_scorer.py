@@ -62,17 +62,17 @@ class PromptScorer:
 
         with stage.stopwatch.running():
             results = self._score(jobs, hidden, batch)
-        stage.lost_jobs = {i for i, scores in enumerate(results) if scores is None}
-        report = stage.finish()
         columns = [
-            results_to_host(
-                {name: getattr(scores, name) for name in job.output.columns}
-            )
-            if index not in stage.lost_jobs
-            else {}
-            for index, (job, scores) in enumerate(zip(jobs, results, strict=True))
+            scores and stage.attempt(partial(_columns, job, scores, hidden, batch))
+            for job, scores in zip(jobs, results, strict=True)
         ]
-        return messages.pack(report, columns)
+        stage.lost_jobs = {i for i, found in enumerate(columns) if found is None}
+        report = stage.finish()
+        kept = [
+            results_to_host(found) if found and index not in stage.lost_jobs else {}
+            for index, found in enumerate(columns)
+        ]
+        return messages.pack(report, kept)
 
     def _score(
         self, jobs: tuple[Job, ...], hidden: torch.Tensor, batch: InputBatch
@@ -139,12 +139,26 @@ def _score(scorer: Scorer, call: Call, chunk_rows: int) -> Scores:
     return scorer.score(hidden, query, chunk_rows)
 
 
+def _columns(
+    job: Job, scores: Scores, hidden: torch.Tensor, batch: InputBatch
+) -> dict[str, torch.Tensor]:
+    columns = {name: getattr(scores, name) for name in job.output.columns}
+    if job.output.hidden_bytes:
+        each = job.output.num_targets
+        rows = [
+            hidden[rows.start : rows.stop, None].expand(-1, each, -1)
+            for rows in _positions_in_step(job.spans, batch)
+        ]
+        columns["hidden_states"] = torch.cat(rows).flatten(0, 1).view(torch.float32)
+    return columns
+
+
 def _prepare(
     job: Job, hidden: torch.Tensor, batch: InputBatch
 ) -> tuple[torch.Tensor, Query]:
     positions = _positions_in_step(job.spans, batch)
-    if len(positions) == 1:
-        hidden = hidden[positions[0].start : positions[0].stop]
+    if len(positions) == job.output.num_targets == 1:
+        hidden, positions = hidden[positions[0].start : positions[0].stop], []
     return hidden, _upload(job, positions, hidden.device)
 
 
@@ -164,10 +178,9 @@ def _upload(job: Job, positions: list[range], device: torch.device) -> Query:
     assert job.targets is not None
     output, rows = job.output, len(job.targets)
     parts = {"targets": job.targets}
-    if len(positions) > 1:
-        parts["positions"] = np.concatenate(
-            [np.arange(r.start, r.stop) for r in positions]
-        )
+    if positions:
+        each = [np.arange(r.start, r.stop) for r in positions]
+        parts["positions"] = np.concatenate(each).repeat(output.num_targets)
     if job.given_ids is not None:
         parts["given_ids"] = job.given_ids.ravel()
     if job.temperatures is not None:

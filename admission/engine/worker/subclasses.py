@@ -150,6 +150,7 @@ class Runner(GPUModelRunner):
             scorers.shape,
             sampler.shape_of(self, scorers.shape),
             steps_in_flight=self.vllm_config.max_concurrent_batches,
+            hidden_bytes=scorers.hidden_bytes,
         )
         stage = self.stage = SamplingStage(
             shapes, self._memory, ranks, Stopwatch(self.device), scorers.may_tile

@@ -1,51 +1,63 @@
 """Scoring prompts into arrays, through `LLM` or `AsyncLLM`."""
 
 import asyncio
+import heapq
 import itertools
 import secrets
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections import abc, deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from vllm.exceptions import GenerationError, VLLMValidationError
+from vllm.exceptions import GenerationError, RetryableRequestError, VLLMValidationError
 from vllm.lora.request import LoRARequest
 
+from admission.cost.host import sequences_bytes
+from admission.cost.step import Output
 from admission.engine.frontend.call import Call, http_or_new_call
 from admission.engine.frontend.front_end import FrontEnd, front_of
 from admission.engine.frontend.scores import arguments
-from admission.engine.frontend.scores.arguments import BadArgument, read_prompts, split
-from admission.engine.frontend.scores.slots import Result, Scores, Slot
+from admission.engine.frontend.scores.arguments import BadArgument
+from admission.engine.frontend.scores.items import Pending, Reader
+from admission.engine.frontend.scores.slots import Result, Scores, Sequence, Slot
 from admission.engine.messages import ERROR_PREFIX
+from admission.engine.versions import note_chat_settings
 
 # Other clients' texts wait for the tokenizer's thread while this many are read.
-_PROMPTS_A_TURN = 128
+_SEQUENCES_A_TURN = 128
+# What one call may have in an engine that serves others too. More would gain nothing,
+# and the garbage collector's passes over them would hold up other clients.
+MAX_REQUESTS_IN_FLIGHT, MAX_TOKENS_IN_FLIGHT = 4096, 1 << 21
 
-Prompts = Sequence[str | Sequence[int]]
-GivenIds = Sequence[int] | Sequence[Sequence[Sequence[int]]]
+Prompts = abc.Sequence[str | abc.Sequence[int] | Mapping[str, Any]]
+GivenIds = abc.Sequence[int] | abc.Sequence[abc.Sequence[abc.Sequence[int]]]
 
 
 def prompt_scores(
     llm: Any,
     prompts: Prompts,
-    start: int | Sequence[int] = 1,
+    start: int | abc.Sequence[int] = 1,
     top_k: int = 0,
     given_ids: GivenIds | None = None,
     temperature: float = 1.0,
     entropy: bool = False,
     *,
+    hidden_states: bool = False,
+    on_error: str = "raise",
+    add_special_tokens: bool | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
+    tools: list[dict[str, Any]] | None = None,
     lora_request: LoRARequest | None = None,
     cache_salt: str | None = None,
     priority: int = 0,
     use_tqdm: bool | Callable[..., Any] = True,
 ) -> Scores:
-    """Score each prompt's tokens from index `start` on, with a `vllm.LLM`.
+    """Score texts, ids, continuations, conversations or spans, with a `vllm.LLM`.
 
-    The result has a row for each scored token, and prompt i has the rows from
-    `offsets[i]` to `offsets[i + 1]`. `token_ids` and `logprobs` hold the actual token
-    and then the `top_k` likeliest, and `ranks` holds the actual token's rank.
-    `given_logprobs` and `entropy` are there if they were asked for.
+    Each continuation, and each other prompt, is a sequence. Sequence i has the logprob
+    `sums[i]`, and a row for each scored token, from `offsets[i]` to `offsets[i + 1]`.
+    `token_ids` and `logprobs` hold the actual token and then the `top_k` likeliest.
     """
     front = _scoring_front_of(llm.llm_engine)
     if llm.llm_engine.get_num_unfinished_requests():
@@ -53,11 +65,20 @@ def prompt_scores(
             f"{ERROR_PREFIX}this LLM has unfinished requests, whose outputs "
             "prompt_scores would discard; call llm.wait_for_completion() first"
         )
-    tokens, call = list(read_prompts(front, prompts)), Call()
-    result, each = split(front, tokens, start, top_k, given_ids, temperature, entropy)
-    with _charging(front, call, result, priority):
-        call.ticket_for(front.gate).check_alone()
-    slots, request_ids = list(each), []
+    note_chat_settings(front.renderer, llm)
+    plan = _planner(
+        front, top_k, given_ids, temperature, entropy, hidden_states, on_error
+    )
+    reader = Reader(
+        front, on_error == "skip", add_special_tokens, chat_template_kwargs, tools
+    )
+    sequences = [s() if callable(s) else s for s in reader.read(prompts, start)]
+    (result, slots, size, costliest), call = plan(sequences), Call()
+    with _blaming(costliest):
+        ticket = call.ticket_for(front.gate, priority)
+        ticket.needed_bytes += size
+        ticket.check_alone()
+    request_ids = []
     try:
         with call.as_current(), _blaming("the call"):
             for slot in slots:
@@ -73,26 +94,31 @@ def prompt_scores(
     except BaseException:
         llm.llm_engine.abort_request(request_ids)
         raise
+    failures: dict[int, Exception] = {}
     try:
         llm.wait_for_completion(use_tqdm=use_tqdm if slots else False)
     except (VLLMValidationError, GenerationError) as error:
-        # It counts requests, and a prompt with no rows made none.
-        position, cause = next(iter(getattr(error, "failures", {0: error}).items()))
-        raise _about(error, str(cause), "prompts", slots[position].index) from None
-    for slot in slots:
-        _raise_if_failed(slot)
-    return result.arrays
+        causes = getattr(error, "failures", {0: error}).items()
+        failures = {place: type(error)(str(cause)) for place, cause in causes}
+    for place, slot in enumerate(slots):
+        _settle(slot, failures.get(place))
+    return result.finish()
 
 
 async def prompt_scores_async(
     async_llm: Any,
     prompts: Prompts,
-    start: int | Sequence[int] = 1,
+    start: int | abc.Sequence[int] = 1,
     top_k: int = 0,
     given_ids: GivenIds | None = None,
     temperature: float = 1.0,
     entropy: bool = False,
     *,
+    hidden_states: bool = False,
+    on_error: str = "raise",
+    add_special_tokens: bool | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
+    tools: list[dict[str, Any]] | None = None,
     lora_request: LoRARequest | None = None,
     cache_salt: str | None = None,
     priority: int = 0,
@@ -101,15 +127,22 @@ async def prompt_scores_async(
     """`prompt_scores` for an `AsyncLLM`. Cancelling it aborts its requests."""
     front = _scoring_front_of(async_llm)
     front.exporter.keep_pulling()
-    tokens = await _in_turns(front, read_prompts(front, prompts))
-    result, slots = await asyncio.to_thread(
-        split, front, tokens, start, top_k, given_ids, temperature, entropy
+    plan = _planner(
+        front, top_k, given_ids, temperature, entropy, hidden_states, on_error
     )
+    reader = Reader(
+        front, on_error == "skip", add_special_tokens, chat_template_kwargs, tools
+    )
+    sequences = await _in_turns(front, reader.read(prompts, start))
+    result, slots, size, costliest = await asyncio.to_thread(plan, sequences)
     call = http_or_new_call()
     is_http = call.exchange is not None
     try:
-        with _charging(front, call, result, priority):
-            await call.ticket_for(front.gate).wait()
+        with _blaming(costliest):
+            ticket = call.ticket_for(front.gate, priority)
+            ticket.needed_bytes += size
+            await ticket.wait()
+        await asyncio.to_thread(getattr, result, "arrays")
         with call.as_current():
             await _score(
                 async_llm,
@@ -120,10 +153,10 @@ async def prompt_scores_async(
                 priority=priority,
                 data_parallel_rank=data_parallel_rank,
             )
+        return await asyncio.to_thread(result.finish)
     finally:
         if not is_http:
             call.close()
-    return result.arrays
 
 
 def _scoring_front_of(engine: Any) -> FrontEnd:
@@ -135,79 +168,144 @@ def _scoring_front_of(engine: Any) -> FrontEnd:
     return front
 
 
-async def _in_turns(front: FrontEnd, prompts: Iterator[np.ndarray]) -> list[np.ndarray]:
+def _planner(
+    front: FrontEnd,
+    top_k: int,
+    given_ids: Any,
+    temperature: float,
+    entropy: bool,
+    hidden_states: bool,
+    on_error: str,
+) -> Callable[[list[Sequence]], tuple[Result, list[Slot], int, str]]:
+    """Checks the options now, before the prompts are read."""
+    arguments.check_options(
+        front,
+        top_k,
+        temperature,
+        on_error,
+        entropy=entropy,
+        hidden_states=hidden_states,
+    )
+    model = front.vllm_config.model_config
+    # OPT projects its last hidden state to a narrower one.
+    width = getattr(
+        model.hf_text_config, "word_embed_proj_dim", model.get_hidden_size()
+    )
+    hidden_bytes = width * model.dtype.itemsize * bool(hidden_states)
+
+    def plan(sequences: list[Sequence]) -> tuple[Result, list[Slot], int, str]:
+        """The result, its slots, its price, and the argument that costs most."""
+        rows = [None if sequence.error else sequence.rows for sequence in sequences]
+        given = arguments.given_tables(front, given_ids, rows)
+        num_given = 0 if given is None else given[0].shape[-1]
+        output = Output(int(top_k), num_given, bool(entropy), hidden_bytes=hidden_bytes)
+        result = Result(
+            sequences,
+            output,
+            float(temperature),
+            given,
+            model.dtype,
+            on_error == "skip",
+        )
+        slots = result.slots()
+        row_bytes, other_bytes = (
+            sum(s.row_bytes for s in slots),
+            _other_bytes(front, result, slots),
+        )
+        widest = "hidden_states" if hidden_states else "top_k" if top_k else "prompts"
+        costliest = widest if row_bytes > other_bytes else "prompts"
+        return result, slots, row_bytes + other_bytes, costliest
+
+    return plan
+
+
+def _other_bytes(front: FrontEnd, result: Result, slots: list[Slot]) -> int:
+    stems = {s.prompt_index: len(s.stem) for s in result.sequences}
+    tokens = sum(stems.values()) + sum(len(s.ending) for s in result.sequences)
+    lengths, most = [slot.sequence.end for slot in slots], sys.maxsize
+    if not front.offline:
+        lengths = heapq.nlargest(MAX_REQUESTS_IN_FLIGHT, lengths)
+        most = MAX_TOKENS_IN_FLIGHT + front.max_model_len
+    sent = min(sum(lengths), most)
+    return sequences_bytes(len(result.sequences), tokens, len(lengths), sent)
+
+
+async def _in_turns(front: FrontEnd, pending: Iterator[Pending]) -> list[Sequence]:
     """Read them in the threads where vLLM lets its tokenizer be used."""
-    loop, tokens = asyncio.get_running_loop(), list[np.ndarray]()
+    loop, sequences = asyncio.get_running_loop(), list[Sequence]()
     while True:
-        turn = itertools.islice(prompts, _PROMPTS_A_TURN)
-        read = await loop.run_in_executor(front.renderer._executor, list, turn)
-        tokens += read
-        if len(read) < _PROMPTS_A_TURN:
-            return tokens
+        turn = itertools.islice(pending, _SEQUENCES_A_TURN)
+        read: list[Pending] = await loop.run_in_executor(
+            front.renderer._executor, list, turn
+        )
+        sequences += [await asyncio.to_thread(s) if callable(s) else s for s in read]
+        if len(read) < _SEQUENCES_A_TURN:
+            return sequences
 
 
 async def _score(
-    engine: Any,
-    call: Call,
-    slots: Iterator[Slot],
-    cache_salt: str | None,
-    **options: Any,
+    engine: Any, call: Call, slots: list[Slot], cache_salt: str | None, **options: Any
 ) -> None:
-    name = f"scores-{secrets.token_hex(8)}"
+    name, tokens = f"scores-{secrets.token_hex(8)}", 0
     in_flight: deque[tuple[Slot, Any]] = deque()
 
-    async def finish_oldest() -> None:
-        slot, queue = in_flight[0]
-        with _blaming("prompts", slot.index):
+    async def finish_oldest() -> int:
+        (slot, queue), failure = in_flight[0], None
+        try:
             await queue.get()
-        _raise_if_failed(in_flight.popleft()[0])
+        except (VLLMValidationError, GenerationError) as error:
+            failure = error
+        _settle(in_flight.popleft()[0], failure)
+        return slot.sequence.end
 
     try:
         for slot in slots:
-            call.slots[request_id := f"{name}-{slot.index}"] = slot
+            call.slots[request_id := f"{name}-{slot.indexes[0]}"] = slot
             in_flight.append((slot, None))  # to abort, should adding be cancelled
             with _blaming("the call"):  # the prompt itself has been checked
-                in_flight[-1] = (
-                    slot,
-                    await engine.add_request(
-                        request_id, slot.prompt(cache_salt), slot.params(), **options
-                    ),
-                )
+                prompt, params = slot.prompt(cache_salt), slot.params()
+                queue = await engine.add_request(request_id, prompt, params, **options)
+            in_flight[-1], tokens = (slot, queue), tokens + slot.sequence.end
             # Adding never blocks, so a long call would keep all others waiting.
             await asyncio.sleep(0)
-            if len(in_flight) >= arguments.MAX_IN_FLIGHT:
-                await finish_oldest()
+            while (
+                len(in_flight) >= MAX_REQUESTS_IN_FLIGHT
+                or tokens > MAX_TOKENS_IN_FLIGHT
+            ):
+                tokens -= await finish_oldest()
         while in_flight:
             await finish_oldest()
     except BaseException:
-        await engine.abort([f"{name}-{slot.index}" for slot, _ in in_flight])
+        await engine.abort([f"{name}-{slot.indexes[0]}" for slot, _ in in_flight])
         raise
 
 
-def _charging(front: FrontEnd, call: Call, result: Result, priority: int) -> Any:
-    """Put the call's price on its ticket. A refusal names what costs most."""
-    ticket = call.ticket_for(front.gate, priority)
-    ticket.needed_bytes += result.row_bytes + result.prompt_bytes
-    is_wide = result.output.top_k and result.row_bytes > result.prompt_bytes
-    return _blaming("top_k" if is_wide else "prompts")
-
-
-def _raise_if_failed(slot: Slot) -> None:
-    if error := slot.error:
-        raise error.to_exception()
+def _settle(slot: Slot, failure: Exception | None) -> None:
+    """Raise if a request has failed, or skip its sequences."""
+    if failure:
+        failure = _about(failure, "prompts", slot.sequence.prompt_index)
+    elif error := slot.error:
+        failure = error.to_exception()
+    else:
+        return
+    # What a retry would cure is no fault of the sequence.
+    if not slot.result.skips or isinstance(failure, RetryableRequestError):
+        raise failure
+    for index in slot.indexes:
+        slot.result.sequences[index].error = failure.args[0].removeprefix(ERROR_PREFIX)
 
 
 @contextmanager
-def _blaming(field: str, prompt: int | None = None) -> Iterator[None]:
+def _blaming(field: str) -> Iterator[None]:
     try:
         yield
     except (VLLMValidationError, GenerationError) as error:
-        raise _about(error, str(error), field, prompt) from None
+        raise _about(error, field, None) from None
 
 
-def _about(error: Exception, cause: str, field: str, prompt: int | None) -> Exception:
+def _about(error: Exception, field: str, prompt: int | None) -> Exception:
     """The gate's or the engine's refusal, in terms of this call's arguments."""
-    cause = cause.removeprefix(ERROR_PREFIX)
+    cause = str(error).removeprefix(ERROR_PREFIX)
     if isinstance(error, VLLMValidationError):
         return BadArgument(field, f"cannot be served: {cause}", prompt)
     where = "" if prompt is None else f"prompt {prompt} failed: "

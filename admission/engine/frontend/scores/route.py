@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 import msgspec
+import torch
 from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from msgspec import Meta, Raw
@@ -13,13 +14,16 @@ from vllm.entrypoints.generate.base import protocol
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils import api_utils
 
+from admission.engine.frontend.front_end import front_of
 from admission.engine.frontend.scores import api
-from admission.engine.frontend.scores.arguments import decode_json
+from admission.engine.frontend.scores.arguments import BadArgument, decode_json
 from admission.engine.frontend.scores.slots import Scores
+from admission.engine.versions import note_chat_settings
 
 MEDIA_TYPE = "application/octet-stream"
 _PIECE_BYTES = 2**20
-_DTYPES = {"int64": "I64", "int32": "I32", "float32": "F32"}
+_DTYPES = {"int64": "I64", "int32": "I32", "float64": "F64", "float32": "F32"}
+_DTYPES |= {"float16": "F16", "bfloat16": "BF16"}
 
 router = APIRouter()
 
@@ -32,18 +36,32 @@ class PromptScoresRequest(msgspec.Struct, forbid_unknown_fields=True):
     # The long lists are decoded an item at a time, so that no one call into C holds
     # the GIL for long.
     prompts: Annotated[
-        list[Raw], _doc("Texts, or lists of token ids.", examples=[["Hello, world"]])
+        list[Raw],
+        _doc(
+            "Texts, lists of token ids, or objects with `context` and `continuations`, "
+            "with `messages`, or with `token_ids` and `spans`.",
+            examples=[["Hello, world"]],
+        ),
     ]
     start: Annotated[
-        int | list[int], _doc("The index of the first token to score, for all or each.")
+        int | list[int], _doc("The first token to score in all lists of ids, or each.")
     ] = 1
     top_k: Annotated[int, _doc("How many of the likeliest tokens a row holds.")] = 0
     given_ids: Annotated[
         list[Raw] | None,
-        _doc("More ids to score: one list for all rows, or a [rows, m] list a prompt."),
+        _doc(
+            "More ids to score: one list for all rows, or a [rows, m] list a sequence."
+        ),
     ] = None
     temperature: Annotated[float, _doc("Divides the logits first; above 0.")] = 1.0
     entropy: Annotated[bool, _doc("Whether to give each row's entropy.")] = False
+    hidden_states: Annotated[bool, _doc("Whether to give the head's inputs.")] = False
+    on_error: Annotated[str, _doc("`raise`, or `skip` what cannot be scored.")] = (
+        "raise"
+    )
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
     model: Annotated[str | None, _doc("The model's name, or an adapter's.")] = None
     cache_salt: str | None = None
     priority: Annotated[
@@ -89,6 +107,12 @@ async def prompt_scores(
     request = await asyncio.to_thread(_decode, body)
     if error := await serving._check_model(request):
         return JSONResponse(error.model_dump(), status_code=error.error.code)
+    front = front_of(engine)
+    is_served = front.gate.follow_policy().scoring.serve_hidden_states
+    if request.hidden_states and not is_served:
+        problem = "is served only with scoring.serve_hidden_states in the policy"
+        raise BadArgument("hidden_states", problem)
+    note_chat_settings(front.renderer, raw_request.app.state.online_renderer)
     scores = await api.prompt_scores_async(
         engine,
         request.prompts,
@@ -97,12 +121,17 @@ async def prompt_scores(
         request.given_ids,
         request.temperature,
         request.entropy,
+        hidden_states=request.hidden_states,
+        on_error=request.on_error,
+        add_special_tokens=request.add_special_tokens,
+        chat_template_kwargs=request.chat_template_kwargs,
+        tools=request.tools,
         lora_request=serving._maybe_get_adapters(request),
         cache_salt=request.cache_salt,
         priority=serving._get_priority(request, raw_request),
         data_parallel_rank=serving._get_data_parallel_rank(raw_request),
     )
-    header = _safetensors_header(scores)
+    header = _safetensors_header(scores, scores.pop("errors", None))
     size = len(header) + sum(array.nbytes for array in scores.values())
     return StreamingResponse(
         _pieces(header, scores),
@@ -119,12 +148,15 @@ def _decode(body: bytes) -> Any:
     return request
 
 
-def _safetensors_header(scores: Scores) -> bytes:
+def _safetensors_header(scores: Scores, errors: dict[int, str] | None) -> bytes:
     """The library can only copy all the arrays at once, which blocks the server."""
-    entries, offset = {}, 0
+    entries: dict[str, Any] = {}
+    if errors is not None:
+        entries["__metadata__"] = {"errors": json.dumps(errors)}
+    offset = 0
     for name, array in scores.items():
         entries[name] = {
-            "dtype": _DTYPES[array.dtype.name],
+            "dtype": _DTYPES[str(array.dtype).removeprefix("torch.")],
             "shape": array.shape,
             "data_offsets": [offset, offset + array.nbytes],
         }
@@ -136,8 +168,8 @@ def _safetensors_header(scores: Scores) -> bytes:
 
 async def _pieces(header: bytes, scores: Scores) -> AsyncIterator[bytes]:
     yield header
-    for array in scores.values():
-        data = array.reshape(-1).view("uint8")
+    for array in filter(len, scores.values()):
+        data = torch.as_tensor(array).reshape(-1).view(torch.uint8).numpy()
         for start in range(0, len(data), _PIECE_BYTES):
             yield data[start : start + _PIECE_BYTES].tobytes()
             await asyncio.sleep(0)

@@ -1,10 +1,12 @@
-"""A call's result arrays, and each prompt's request to fill its slot of them."""
+"""A call's result arrays, and each request's slot in them."""
 
 import functools
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from vllm.outputs import RequestError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine import EngineCoreOutput
@@ -14,30 +16,79 @@ from admission.cost.host import engine_host_bytes
 from admission.cost.step import Output
 from admission.engine.messages import ERROR_PREFIX, Tags, nan_error, scores_in
 
-Scores = dict[str, np.ndarray]
+# Arrays by name. Only `hidden_states` and `errors` are not numpy's.
+Scores = dict[str, Any]
+
+NO_TOKENS = np.empty(0, np.int32)
+# A request's labels cannot be spread over steps, so more would make one step long.
+MAX_LABELS = 4096
+
+
+@dataclass(slots=True)
+class Sequence:
+    """One continuation, or one other item of `prompts`."""
+
+    prompt_index: int
+    # Its tokens are these two. A context's continuations share their stem's memory.
+    stem: np.ndarray = field(default_factory=lambda: NO_TOKENS)
+    ending: np.ndarray = field(default_factory=lambda: NO_TOKENS)
+    # The tokens to score, as (first, end), in order.
+    spans: tuple[tuple[int, int], ...] = ()
+    # With images, vLLM's input for all its tokens.
+    media: dict[str, Any] | None = None
+    # Why it is skipped.
+    error: str | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(end - first for first, end in self.spans)
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.concatenate([np.arange(*span) for span in self.spans])
+
+    @property
+    def end(self) -> int:
+        """Of the tokens that matter. An image cannot be cut off, even if none does."""
+        return len(self.stem) + 1 if self.media else self.spans[-1][1]
 
 
 @dataclass
 class Result:
-    # Prompt i has the rows from `offsets[i]` to `offsets[i + 1]`.
-    offsets: np.ndarray
+    sequences: list[Sequence]
     output: Output
-    # What the call's prompts take, beside their rows.
-    prompt_bytes: int
+    temperature: float
+    given_ids: np.ndarray | list[np.ndarray] | None
+    dtype: torch.dtype  # of the hidden states
+    skips: bool
 
-    @property
-    def row_bytes(self) -> int:
-        """The arrays, and the engine's: all its outputs may arrive at once."""
-        rows, (top_k, num_given, entropy, _) = int(self.offsets[-1]), self.output
-        # A given id has a float32 in each of those, and an int32 in the request.
-        return engine_host_bytes(rows, top_k) + rows * (12 * num_given + 8 * entropy)
+    def slots(self) -> list["Slot"]:
+        """One for each sequence that has rows, but one for all a context's labels."""
+        slots: list[Slot] = []
+        labels = defaultdict[Any, list[int]](list)
+        for index, sequence in enumerate(self.sequences):
+            indexes, rows = [], sequence.rows
+            if rows == 1 and len(sequence.ending) and type(self.given_ids) is not list:
+                before = len(sequence.stem), sequence.ending[:-1].tobytes()
+                indexes = labels[sequence.prompt_index, before]
+                if len(indexes) == MAX_LABELS:
+                    indexes = labels[sequence.prompt_index, before] = []
+            if rows and not indexes:
+                slots.append(Slot(self, indexes))
+            indexes.append(index)
+        return slots
 
     @functools.cached_property
-    def arrays(self) -> Scores:
+    def arrays(self) -> dict[str, np.ndarray]:
         """Made on first use, which is after the host gate has let the call in."""
-        rows, output = int(self.offsets[-1]), self.output
-        arrays = {
-            "offsets": self.offsets,
+        sequences, output = self.sequences, self.output
+        offsets = np.cumsum([0, *(s.rows for s in sequences)], dtype=np.int64)
+        rows = offsets[-1]
+        arrays: dict[str, np.ndarray] = {
+            "offsets": offsets,
+            "sums": np.zeros(len(sequences), np.float64),
+            "prompt_index": np.array([s.prompt_index for s in sequences], np.int32),
+            "positions": np.empty(rows, np.int32),
             "token_ids": np.empty((rows, 1 + output.top_k), np.int32),
             "logprobs": np.empty((rows, 1 + output.top_k), np.float32),
             "ranks": np.empty(rows, np.int32),
@@ -46,24 +97,61 @@ class Result:
             arrays["given_logprobs"] = np.empty((rows, output.num_given), np.float32)
         if output.entropy:
             arrays["entropy"] = np.empty(rows, np.float32)
+        if words := output.hidden_bytes // 4:
+            arrays["hidden_states"] = np.empty((rows, words), np.float32)
         return arrays
 
+    def finish(self) -> Scores:
+        scores: Scores = dict(self.arrays)
+        errors = {i: s.error for i, s in enumerate(self.sequences) if s.error}
+        rows, failed = np.diff(scores["offsets"]), list(errors)
+        scores["sums"][failed] = np.nan
+        if rows[failed].any():  # those that failed in the engine leave holes
+            is_sound = ~np.isin(np.arange(len(rows)), failed)
+            scores["offsets"] = np.cumsum([0, *rows * is_sound], dtype=np.int64)
+            for name in "positions", *self.output.all_columns:
+                scores[name] = scores[name][is_sound.repeat(rows)]
+        if (words := scores.get("hidden_states")) is not None:
+            states = torch.from_numpy(words) if len(words) else torch.empty(words.shape)
+            scores["hidden_states"] = states.view(self.dtype)
+        return scores | {"errors": errors} if self.skips else scores
 
-@dataclass
+
+@dataclass(slots=True)
 class Slot:
-    """A prompt that has rows to score, and its place in the result."""
+    """One request, which scores every token from its first span to its last."""
 
-    index: int
-    # All but the last token, which the model need not read: see `Tags.last_target`.
-    token_ids: np.ndarray
-    start: int
-    tags: Tags
     result: Result
+    # Its sequences. Several are labels, and differ only in their one scored token.
+    indexes: list[int]
     filled: bool = False
 
+    @property
+    def sequence(self) -> Sequence:
+        return self.result.sequences[self.indexes[0]]
+
+    @property
+    def start(self) -> int:
+        return self.sequence.spans[0][0]
+
+    @property
+    def row_bytes(self) -> int:
+        """The arrays, and the engine's: all its outputs may arrive at once."""
+        rows = (self.sequence.end - self.start) * len(self.indexes)
+        output = self.result.output
+        # Each row has its position, and its given ids in the request.
+        return engine_host_bytes(rows, output) + 4 * rows * (1 + output.num_given)
+
     def prompt(self, cache_salt: str | None) -> dict[str, Any]:
+        """All but the last token, which the model need not read."""
         salt = {} if cache_salt is None else {"cache_salt": cache_salt}
-        return {"type": "token", "prompt_token_ids": self.token_ids.tolist(), **salt}
+        if media := self.sequence.media:
+            return media | salt
+        return {
+            "type": "token",
+            "prompt_token_ids": self._tokens()[:-1].tolist(),
+            **salt,
+        }
 
     def params(self) -> SamplingParams:
         return SamplingParams(
@@ -75,25 +163,51 @@ class Slot:
             skip_clone=True,
         )
 
+    def tags(self) -> Tags:
+        result, sequence, given = self.result, self.sequence, self.result.given_ids
+        if isinstance(given, list):
+            table = given[self.indexes[0]]
+            given = np.zeros((sequence.end - self.start, table.shape[1]), np.int32)
+            given[sequence.positions - self.start] = table
+        labels = [result.sequences[i].ending[-1:].tobytes() for i in self.indexes]
+        return Tags(
+            temperature=result.temperature,
+            entropy=result.output.entropy,
+            last_target=int(self._tokens()[-1]),
+            labels=b"".join(labels) if len(labels) > 1 else b"",
+            given_ids=b"" if given is None else given.tobytes(),
+            num_given=result.output.num_given,
+            hidden_bytes=result.output.hidden_bytes,
+        )
+
     def fill(self, output: EngineCoreOutput) -> None:
         """Copy the engine's rows into their place."""
+        arrays, indexes = self.result.arrays, self.indexes
+        positions, offsets = self.sequence.positions, arrays["offsets"]
+        has_labels = len(indexes) > 1
+        place = offsets[indexes] if has_labels else slice(*offsets[indexes[0] :][:2])
+        has_gaps = len(positions) < self.sequence.end - self.start
         for name, values in scores_in(output, self.result.output).items():
-            self._rows_of(name)[...] = values
+            arrays[name][place] = values[positions - self.start] if has_gaps else values
+        arrays["positions"][place] = positions
+        actual = arrays["logprobs"][place, 0].reshape(len(indexes), -1)
+        arrays["sums"][indexes] = actual.sum(axis=1, dtype=np.float64)
         self.filled = True
 
     @property
     def error(self) -> RequestError | None:
         """What is wrong with the rows, once the request has ended."""
+        index = self.sequence.prompt_index
         if not self.filled:
-            message = f"prompt {self.index} was aborted before it had been scored"
+            message = f"prompt {index} was aborted before it had been scored"
             return RequestError("aborted", ERROR_PREFIX + message, retryable=True)
         # One NaN logit spoils its whole row.
-        spoiled = np.isnan(self._rows_of("logprobs")[:, 0]).any()
-        return nan_error(self.index) if spoiled else None
+        is_spoiled = np.isnan(self.result.arrays["sums"][self.indexes[0]])
+        return nan_error(index) if is_spoiled else None
 
-    def _rows_of(self, name: str) -> np.ndarray:
-        first, end = self.result.offsets[self.index : self.index + 2]
-        return self.result.arrays[name][first:end]
+    def _tokens(self) -> np.ndarray:
+        sequence = self.sequence
+        return np.concatenate([sequence.stem, sequence.ending])[: sequence.end]
 
 
 class SlotLogprobs(LogprobsProcessor):
