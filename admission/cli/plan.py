@@ -11,7 +11,7 @@ from admission.cli.model_config import find_size, read_config, size_in
 from admission.controller.budget import RESERVE_BYTES, Budget
 from admission.controller.controller import Controller
 from admission.controller.record import Claim, Demand, Record
-from admission.cost.host import host_bytes
+from admission.cost.host import engine_host_bytes, host_bytes
 from admission.cost.sampler import SamplerShape
 from admission.cost.scoring import HeadShape
 from admission.cost.step import (
@@ -115,6 +115,7 @@ def _figures(
         **_decide(args, shapes, policy, top_k),
         "host_bytes_http": host_bytes(rows, top_k, http=True),
         "host_bytes_offline": host_bytes(rows, top_k, http=False),
+        "host_bytes_arrays": engine_host_bytes(rows, Output(top_k)),
     }
 
 
@@ -158,7 +159,8 @@ def _report(figures: dict[str, Any]) -> str:
         "All logits  {float32_logits_bytes} for one float32 copy",
         "Stock vLLM  {stock_bytes} a step: " + ("fits" if fits else "ends the engine"),
         "Plugin      " + ("refuses it: {refusal}" if "refusal" in figures else ours),
-        "Host        {host_bytes_http} over HTTP, {host_bytes_offline} offline",
+        "Host        {host_bytes_arrays} as arrays, {host_bytes_http} as JSON, "
+        "{host_bytes_offline} as objects",
     ]
     return "\n".join(lines).format_map(shown)
 

@@ -1,4 +1,4 @@
-"""Seeded mixed traffic on a server with the default policy, while things go wrong.
+"""Seeded mixed traffic, with a gap target and fair turns, while things go wrong.
 
 A neighbour comes and goes, readers stall, callers hang up, the weights change
 unannounced, and allocations fail. Every value is checked against transformers.

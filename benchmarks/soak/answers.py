@@ -1,4 +1,4 @@
-"""Checks a completion's every value against transformers."""
+"""Checks an answer's every value against transformers."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ class Rows(NamedTuple):
 class Checker:
     def __init__(self, model: Path) -> None:
         self._model = transformers.AutoModelForCausalLM.from_pretrained(model)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
     @torch.inference_mode()
     def check(self, body: dict[str, Any], answer: Any, versions: range) -> None:
@@ -46,6 +47,41 @@ class Checker:
             if (top_k := body["prompt_logprobs"]) is not None:
                 scored = _prompt_rows(prompt, choice["prompt_logprobs"], top_k)
                 self._check(hidden[:last], scored, versions)
+
+    @torch.inference_mode()
+    def check_arrays(self, body: dict[str, Any], scores: Any, versions: range) -> None:
+        sequences = [each for item in body["prompts"] for each in self._sequences(item)]
+        tokens = pad_sequence(
+            [torch.tensor(ids) for ids, _ in sequences], batch_first=True
+        )
+        states = self._model.model(tokens, use_cache=False)[0]
+        places = [(i, at) for i, (_, scored) in enumerate(sequences) for at in scored]
+        index, at = torch.tensor(places, dtype=torch.long).view(-1, 2).T
+        ids, logprobs = scores["token_ids"].long(), scores["logprobs"]
+        assert scores["positions"].tolist() == at.tolist()
+        assert ids[:, 0].equal(tokens[index, at])
+        if places:
+            rows = Rows(ids.tolist(), logprobs.tolist(), body["top_k"])
+            self._check(states[index, at - 1], rows, versions)
+        if body["hidden_states"]:
+            rebuilt = self._model.lm_head(scores["hidden_states"]).log_softmax(-1)
+            assert rebuilt.gather(1, ids).allclose(logprobs, rtol=0, atol=TOLERANCE)
+
+    def _sequences(self, item: dict[str, Any]) -> list[tuple[list[int], Any]]:
+        """Each one's tokens, and the positions to score."""
+        if context := item.get("context"):
+            wholes = [context + end for end in item["continuations"]]
+            return [(ids, range(len(context), len(ids))) for ids in wholes]
+        if ids := item.get("token_ids"):
+            return [(ids, [at for span in item["spans"] for at in range(*span)])]
+        ids, scored = [], []
+        for message in item["messages"]:  # as the test models' template has it
+            ids += self._tokenizer.encode(f"{message['role']}:")
+            said = self._tokenizer.encode(f" {message['content']}")
+            if message["role"] == "assistant":
+                scored += range(len(ids), len(ids) + len(said))
+            ids += said + self._tokenizer.encode("\n")
+        return [(ids, scored)]
 
     def _check(
         self, hidden: torch.Tensor, rows: Rows, versions: range, is_greedy: bool = False

@@ -7,18 +7,29 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 import psutil
+import safetensors.torch
 
 from admission.testbed.neighbour import Neighbour
 from benchmarks.soak.answers import Checker
 from benchmarks.soak.worker import CONTROLS_VARIABLE, WARM_UP_STEPS, open_controls
-from tests.support import FLAG, MIB, Server, narrow_model, random_tokens, server
+from tests.support import (
+    FLAG,
+    MIB,
+    Server,
+    model_folder,
+    narrow_model,
+    random_tokens,
+    server,
+)
 
 VOCAB_SIZE = 8192
 CALLERS = 16
+COMPLETIONS = "/v1/completions"
 STEMS = [random_tokens(120, seed, VOCAB_SIZE) for seed in range(20)]
 FLAGS = (
     FLAG,
@@ -33,6 +44,19 @@ FLAGS = (
     "--num-gpu-blocks-override=120",  # few enough for requests to be preempted
     "--disable-uvicorn-access-log",
 )
+POLICY = """
+latency: {max_token_gap: 0.1}
+queue: {order: fair}
+scoring: {serve_hidden_states: true}
+cache: {size: 4MiB}  # so that it is full by halfway
+"""
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
+# Each engine's model and further flags.
+ENGINES = {
+    "attention": (lambda: narrow_model(VOCAB_SIZE), ()),
+    "speculation": (lambda: narrow_model(VOCAB_SIZE), (f"-sc={json.dumps(NGRAM)}",)),
+    "hybrid": (lambda: model_folder("hybrid", vocab_size=VOCAB_SIZE), ()),
+}
 STALL_SECONDS = 2.0
 CALLS_BETWEEN_STALLS = 500
 SECONDS_BETWEEN_UPDATES = 1.0
@@ -74,15 +98,34 @@ def random_call(rng: random.Random, most_prompts: int) -> dict[str, Any]:
     }
     if rng.random() < 0.3:
         body |= {"n": rng.choice([1, 1, 3]), "temperature": 1, "top_p": 0.9, "seed": 1}
-    return body
+    return body | {"user": rng.choice(["a", "b", "c", None])}
+
+
+def as_other_kinds(rng: random.Random, prompts: list[list[int]]) -> dict[str, Any]:
+    """A call to the array route, with one item for each of these prompts."""
+
+    def item(ids: list[int]) -> dict[str, Any]:
+        if (kind := rng.random()) < 0.5:
+            ends = [
+                rng.choices(range(10, 99), k=rng.choice([1, 1, 3])) for _ in range(4)
+            ]
+            return {"context": ids, "continuations": ends}
+        if kind < 0.8:
+            edges = sorted(rng.choices(range(1, len(ids) + 1), k=4))
+            return {"token_ids": ids, "spans": [edges[:2], edges[2:]]}
+        turns = zip(["user", "assistant"] * 2, rng.choices(ids, k=4), strict=True)
+        return {"messages": [{"role": role, "content": str(n)} for role, n in turns]}
+
+    options = {"top_k": rng.choice([0, 5]), "hidden_states": rng.random() < 0.3}
+    return {"prompts": list(map(item, prompts)), **options}
 
 
 class Soak:
-    def __init__(self, running: Server, controls: Any, seed: int) -> None:
+    def __init__(self, running: Server, model: Path, controls: Any, seed: int) -> None:
         self.result = Result()
         self._running, self._controls = running, controls
         self._rng = random.Random(seed)
-        self._checker = Checker(narrow_model(VOCAB_SIZE))
+        self._checker = Checker(model)
 
     async def run(self, requests: int, failure_rate: float) -> None:
         timeout = aiohttp.ClientTimeout(total=CALL_TIMEOUT_SECONDS)
@@ -140,16 +183,25 @@ class Soak:
     async def _call(
         self, session: aiohttp.ClientSession, body: dict[str, Any], stalls: bool
     ) -> None:
-        oldest = int(self._controls["version"])
-        async with session.post("/v1/completions", json=body) as response:
+        oldest, route, count = (
+            int(self._controls["version"]),
+            COMPLETIONS,
+            len(body["prompt"]),
+        )
+        if not stalls and self._rng.random() < 0.25:
+            route, body = "/v1/prompt_scores", as_other_kinds(self._rng, body["prompt"])
+        async with session.post(route, json=body) as response:
             versions = range(oldest, int(self._controls["version"]) + 1)
             if stalls:
                 self.result.stalled += 1
                 await asyncio.sleep(STALL_SECONDS)
             text = await response.read()
             assert response.ok, text
-        self._checker.check(body, json.loads(text), versions)
-        self.result.answered += len(body["prompt"])
+        if route == COMPLETIONS:
+            self._checker.check(body, json.loads(text), versions)
+        else:
+            self._checker.check_arrays(body, safetensors.torch.load(text), versions)
+        self.result.answered += count
 
     async def _crowd(self) -> None:
         neighbour, rng = Neighbour(int(self._controls["pid"])), random.Random(1)
@@ -188,7 +240,9 @@ def _settled_metrics(running: Server) -> dict[str, float]:
     return counters
 
 
-def soak(requests: int, failure_rate: float = 0.02, seed: int = 0) -> Result:
+def soak(
+    engine: str, requests: int, failure_rate: float = 0.02, seed: int = 0
+) -> Result:
     """Raises at the first answer that is lost or wrong."""
     with tempfile.NamedTemporaryFile() as file:
         controls = open_controls(file.name, create=True)
@@ -198,9 +252,11 @@ def soak(requests: int, failure_rate: float = 0.02, seed: int = 0) -> Result:
             # Or the server may close an idle connection just as the client reuses it.
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
         }
-        model = narrow_model(VOCAB_SIZE)
-        with server(model, *FLAGS, headroom=64 * MIB, env=env) as running:
-            run = Soak(running, controls, seed)
+        model, flags = ENGINES[engine][0](), (*FLAGS, *ENGINES[engine][1])
+        with server(
+            model, *flags, headroom=64 * MIB, policy=POLICY, env=env
+        ) as running:
+            run = Soak(running, model, controls, seed)
             try:
                 asyncio.run(run.run(requests, failure_rate))
             except Exception as error:

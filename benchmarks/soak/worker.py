@@ -49,7 +49,7 @@ class SoakWorker(HostWorker):
         (self._norm,) = (
             parameter
             for name, parameter in self.get_model().named_parameters()
-            if name.endswith(".norm.weight")
+            if name.endswith((".norm.weight", ".embedding_norm.weight"))
         )
         wrap(SamplingStage, "attempt_ever_smaller")(self._fail_first_try)
         wrap(self.model_runner.sampler, "apply_sampling_params")(self._fail_sampler)
@@ -82,13 +82,13 @@ class SoakWorker(HostWorker):
 
     def _fail_sampler(self, apply: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
         """It is retried on fewer rows."""
-        if len(logits) > 1:
+        if len(logits) > 1 + self.vllm_config.num_speculative_tokens:
             self._maybe_fail()
         return apply(logits, *args, **kwargs)
 
     def _fail_step(self, compute: Callable[..., Any], hidden: torch.Tensor) -> Any:
         """Without logits a step is lost, and redone. A lone request would get a 503."""
-        if len(hidden) > 1:
+        if len(hidden) > 1 + self.vllm_config.num_speculative_tokens:
             self._maybe_fail()
         return compute(hidden)
 

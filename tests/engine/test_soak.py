@@ -1,8 +1,17 @@
+import pytest
+
 from benchmarks.soak.traffic import soak
 
 
-def test_a_short_soak():
-    result = soak(400, failure_rate=0.1)
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "attention",
+        *(pytest.param(e, marks=pytest.mark.slow) for e in ("speculation", "hybrid")),
+    ],
+)
+def test_a_short_soak(engine):
+    result = soak(engine, 400, failure_rate=0.1)
     assert result.answered + result.abandoned == 400
     assert min(result.abandoned, result.stalled, result.weight_updates) > 0
     recoveries = result.metrics["admission_oom_recoveries_total"]
