@@ -157,7 +157,7 @@ class Reader:
         # The request's last row needs a target, though nobody reads its score.
         ending = self._ids(index, [0], len(media["prompt_token_ids"]))
         sequence = self._spans(index, media["prompt_token_ids"], spans)
-        return replace(sequence, ending=ending, media=media)
+        return Sequence(index, sequence.stem, ending, sequence.spans, media)
 
     @functools.cached_property
     def _conversations(self) -> Conversations:

@@ -2,9 +2,10 @@
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from vllm.outputs import RequestError
@@ -24,14 +25,15 @@ NO_TOKENS = np.empty(0, np.int32)
 MAX_LABELS = 4096
 
 
-@dataclass(slots=True)
-class Sequence:
+# A call may have very many of these and of slots. They are in no cycle, so they hide
+# from the garbage collector, whose passes would hold up other clients.
+class Sequence(msgspec.Struct, gc=False):
     """One continuation, or one other item of `prompts`."""
 
     prompt_index: int
     # Its tokens are these two. A context's continuations share their stem's memory.
-    stem: np.ndarray = field(default_factory=lambda: NO_TOKENS)
-    ending: np.ndarray = field(default_factory=lambda: NO_TOKENS)
+    stem: np.ndarray = NO_TOKENS
+    ending: np.ndarray = NO_TOKENS
     # The tokens to score, as (first, end), in order.
     spans: tuple[tuple[int, int], ...] = ()
     # With images, vLLM's input for all its tokens.
@@ -67,15 +69,15 @@ class Result:
         slots: list[Slot] = []
         labels = defaultdict[Any, list[int]](list)
         for index, sequence in enumerate(self.sequences):
-            indexes, rows = [], sequence.rows
-            if rows == 1 and len(sequence.ending) and type(self.given_ids) is not list:
-                before = len(sequence.stem), sequence.ending[:-1].tobytes()
-                indexes = labels[sequence.prompt_index, before]
-                if len(indexes) == MAX_LABELS:
-                    indexes = labels[sequence.prompt_index, before] = []
-            if rows and not indexes:
-                slots.append(Slot(self, indexes))
-            indexes.append(index)
+            rows, ending = sequence.rows, sequence.ending
+            if rows == 1 and len(ending) and not isinstance(self.given_ids, list):
+                key = sequence.prompt_index, len(sequence.stem), ending[:-1].tobytes()
+                if len(labels[key]) in (0, MAX_LABELS):
+                    labels[key] = []
+                    slots.append(Slot(self, labels[key]))
+                labels[key].append(index)
+            elif rows:
+                slots.append(Slot(self, range(index, index + 1)))
         return slots
 
     @functools.cached_property
@@ -117,13 +119,12 @@ class Result:
         return scores | {"errors": errors} if self.skips else scores
 
 
-@dataclass(slots=True)
-class Slot:
+class Slot(msgspec.Struct, gc=False):
     """One request, which scores every token from its first span to its last."""
 
     result: Result
     # Its sequences. Several are labels, and differ only in their one scored token.
-    indexes: list[int]
+    indexes: list[int] | range
     filled: bool = False
 
     @property
@@ -182,7 +183,7 @@ class Slot:
 
     def fill(self, output: EngineCoreOutput) -> None:
         """Copy the engine's rows into their place."""
-        arrays, indexes = self.result.arrays, self.indexes
+        arrays, indexes = self.result.arrays, list(self.indexes)
         positions, offsets = self.sequence.positions, arrays["offsets"]
         has_labels = len(indexes) > 1
         place = offsets[indexes] if has_labels else slice(*offsets[indexes[0] :][:2])
