@@ -26,7 +26,7 @@ commands = [
     ["soak"],
 ]
 if mmlu:
-    commands += [["evaluation", *with_mmlu], ["picture"]]
+    commands += [["evaluation", *with_mmlu]]
 host = [sys.executable, "-m", "benchmarks.host"]
 subprocess.run([sys.executable, "-m", "tests.phantom", *host], check=True)
 for name, *arguments in commands:

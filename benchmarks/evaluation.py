@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.harness import Report, Row, Samples, argument_parser, interleave
 from benchmarks.tasks import SHAPES, requests_of
-from tests.support import FLAG, scoring, server
+from tests.support import FLAG, plain, scoring, server
 from tests.support.bare import BareEngine
 
 MAX_LENGTH = 2048
@@ -106,6 +106,20 @@ def tokens(report: Report, tasks: dict[str, list[Any]], tokenizer: Any) -> None:
             case = f"{shape}, as on {name}: {sent:,} tokens sent, {steps} steps"
             computed = Samples([engine.computed_tokens])
             report.add(Row(case, computed, "the fewest", least, " tokens"))
+            # At best, stock reads its prefix cache as it does for plain requests.
+            contexts = dict.fromkeys(request.args[0] for request in requests)
+            best = {"a start row": prompts}
+            if all(len(tokenizer.encode(r.args[1])) == 1 for r in requests):
+                best["labels"] = list(map(tokenizer.encode, contexts))
+            for way, sent_prompts in best.items():
+                stock = BareEngine(
+                    plugin=False, blocks=blocks, block_size=block_size, **options
+                )
+                for number, prompt in enumerate(sent_prompts):
+                    stock.add(str(number), prompt, plain(1))
+                stock.run()
+                theirs = Samples([stock.computed_tokens])
+                report.add(Row(case, computed, f"stock with {way}", theirs, " tokens"))
 
 
 def tree_nodes(prompts: list[list[int]]) -> int:

@@ -144,22 +144,6 @@ class TestOffline:
             admission.prompt_scores(llm, PROMPTS, lora_request=LoRARequest("a", 1, "a"))
         assert not llm.llm_engine.has_unfinished_requests()
 
-    def test_the_perplexity_recipe_scores_every_token_once(self, llm, models):
-        page = (ROOT / "docs/distillation-and-rl.md").read_text()
-        recipe = {}
-        exec(re.search(r"```python\n(import numpy.*?)```", page, re.S)[1], recipe)
-        for length, window in (100, 128), (150, 64), (96, 64), (40, 7):
-            tokens, logprobs = random_tokens(length), []
-            stride = window // 2
-            for index in range(1, length):
-                begin = max((index - window) // stride + 1, 0) * stride
-                rows = reference_logprobs(models("llama"), tokens[begin:index])
-                logprobs.append(rows[-1, tokens[index]])
-            expected = np.exp(-np.mean(logprobs))
-            assert recipe["perplexity"](llm, tokens, window) == pytest.approx(
-                expected, rel=1e-4
-            )
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

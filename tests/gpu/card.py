@@ -40,9 +40,12 @@ class Card:
             raise RuntimeError("Triton Error [CUDA]: out of memory")
         self._taken.append(address)
 
+    def neighbour_leaves(self):
+        while self._taken:
+            self._driver.cudaFree(self._taken.pop())
+
     def close(self):
-        for address in self._taken:
-            self._driver.cudaFree(address)
+        self.neighbour_leaves()
         torch.cuda.set_per_process_memory_fraction(1.0)
         self._clear()
 

@@ -128,6 +128,22 @@ def test_a_neighbour_cannot_take_the_profiled_peak(gpu, sizing):
     assert worker.memory.headroom_bytes() == pytest.approx(HELD, abs=2 * MIB)
 
 
+@pytest.mark.parametrize("cause", ["a larger step", "sleep", "the worker's own code"])
+def test_what_can_still_end_an_engine_and_what_cures_it(gpu, cause):
+    worker, taken = Worker(gpu), []
+    if cause == "sleep":
+        worker.sleep()
+    gpu.neighbour_takes_all()
+    if cause == "the worker's own code":
+        taken.append(empty(PEAK))
+    step = {"a larger step": lambda: empty(2 * PEAK), "sleep": worker.wake_up}
+    with pytest.raises(torch.OutOfMemoryError):
+        step.get(cause, worker.forward)()
+    taken.clear()
+    gpu.neighbour_leaves()
+    step.get(cause, worker.forward)()
+
+
 def test_a_step_fits_though_its_tensors_leave_gaps(gpu):
     Worker(gpu, spare_mib=0)
     gpu.neighbour_takes_all()
