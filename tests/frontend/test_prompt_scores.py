@@ -384,7 +384,7 @@ def test_a_call_s_prompts_stay_within_its_charge(
     run, server, monkeypatch, count, length
 ):
     monkeypatch.setattr(
-        "admission.engine.frontend.scores.api.MAX_REQUESTS_IN_FLIGHT", 256
+        "admission.engine.frontend.scores.plan.MAX_REQUESTS_IN_FLIGHT", 256
     )
     gate, charged = front_ends[server.engine.input_processor].gate, []
     states, in_flight = server.engine.output_processor.request_states, []

@@ -23,6 +23,7 @@ class Folder:
         has_files = any(path.glob("[!.]*"))
         if has_files and not (path / ".job.json").exists():
             raise CommandError(f"{path} is not empty; choose another --out")
+        # The lock lasts for as long as this file is open.
         self._record = record = (path / ".job.json").open("a+")
         try:
             fcntl.lockf(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -43,6 +44,10 @@ class Folder:
 
     def shard(self, index: int) -> Path:
         return self._path / f"part-{index:06}.parquet"
+
+    def num_errors(self, index: int) -> int:
+        (errors,) = pq.ParquetFile(self.shard(index)).read(["error"])
+        return len(errors) - errors.null_count
 
     def write(self, index: int, table: pa.Table) -> None:
         draft = self._path / f".part-{index:06}.draft"

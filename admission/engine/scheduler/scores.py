@@ -63,10 +63,8 @@ class Scores:
     def end_finished(self, step: Step) -> None:
         """A request's scores leave with its first token. After that it only decodes."""
         for req_id in step.finishing:
-            request, sheet = (
-                self._requests.get(req_id),
-                self._controller.sheet_of(req_id),
-            )
+            request = self._requests.get(req_id)
+            sheet = self._controller.sheet_of(req_id)
             if request and sheet and request.num_output_tokens:
                 self._lender.close(sheet)
                 self._controller.end_scoring(req_id)

@@ -70,18 +70,16 @@ class Price(NamedTuple):
         return Meter(self.ticket, row_bytes, self._sure_rows(), json_index)
 
     def _prompt_form(self) -> host.Form:
-        params, (route, is_written, _) = self.params, self.delivery
+        params, route = self.params, self.delivery.route
         if route is None:
             flat = host.FLAT_DECODED if params.detokenize else host.FLAT
             return flat if params.flat_logprobs else host.OBJECTS
-        if not is_written:
+        if not self.delivery.writes_prompt:
             return host.PROMPT_DUMPED
         if params.output_kind == RequestOutputKind.DELTA:
             return host.ECHO_EVENT
-        may_echo = params.num_logprobs is not None and route in (
-            COMPLETIONS,
-            INVOCATIONS,
-        )
+        has_echo = route in (COMPLETIONS, INVOCATIONS)
+        may_echo = has_echo and params.num_logprobs is not None
         return host.ECHO_JSON if may_echo else host.PROMPT_JSON
 
     def _generated_row_bytes(self) -> int:
@@ -91,13 +89,13 @@ class Price(NamedTuple):
 
     def _generated_forms(self) -> list[host.Form]:
         """The forms that a request's generated rows take, one after the other."""
-        params, (route, _, is_written) = self.params, self.delivery
+        params, route = self.params, self.delivery.route
         streamed = params.output_kind == RequestOutputKind.DELTA
         if params.flat_logprobs:
             decoded = params.detokenize and params._detokenize_logprobs
             kept = host.SAMPLED_FLAT_DECODED if decoded else host.SAMPLED_FLAT
         else:
-            kept = host.PACKED if is_written else host.OBJECTS
+            kept = host.PACKED if self.delivery.writes_generated else host.OBJECTS
         # A stream from /v1/responses ends with events that hold all its rows again.
         if route is None or (streamed and route != RESPONSES):
             return [kept]

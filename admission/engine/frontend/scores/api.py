@@ -1,35 +1,30 @@
 """Scoring prompts into arrays, through `LLM` or `AsyncLLM`."""
 
 import asyncio
-import heapq
 import itertools
 import secrets
-import sys
 from collections import abc, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from vllm.exceptions import GenerationError, RetryableRequestError, VLLMValidationError
 from vllm.lora.request import LoRARequest
 
-from admission.cost.host import sequences_bytes
-from admission.cost.step import Output
 from admission.engine.frontend.call import Call, http_or_new_call
 from admission.engine.frontend.front_end import FrontEnd, front_of
-from admission.engine.frontend.scores import arguments
+from admission.engine.frontend.scores import plan
 from admission.engine.frontend.scores.arguments import BadArgument
 from admission.engine.frontend.scores.items import Pending, Reader
-from admission.engine.frontend.scores.slots import Result, Scores, Sequence, Slot
+from admission.engine.frontend.scores.plan import Planner
+from admission.engine.frontend.scores.slots import Scores, Sequence, Slot
 from admission.engine.messages import ERROR_PREFIX
 from admission.engine.versions import note_chat_settings
 
 # Other clients' texts wait for the tokenizer's thread while this many are read.
 _SEQUENCES_A_TURN = 128
-# What one call may have in an engine that serves others too. More would gain nothing,
-# and the garbage collector's passes over them would hold up other clients.
-MAX_REQUESTS_IN_FLIGHT, MAX_TOKENS_IN_FLIGHT = 4096, 1 << 21
 
+T = TypeVar("T")
 Prompts = abc.Sequence[str | abc.Sequence[int] | Mapping[str, Any]]
 GivenIds = abc.Sequence[int] | abc.Sequence[abc.Sequence[abc.Sequence[int]]]
 
@@ -66,14 +61,14 @@ def prompt_scores(
             "prompt_scores would discard; call llm.wait_for_completion() first"
         )
     note_chat_settings(front.renderer, llm)
-    plan = _planner(
+    planner = Planner(
         front, top_k, given_ids, temperature, entropy, hidden_states, on_error
     )
     reader = Reader(
         front, on_error == "skip", add_special_tokens, chat_template_kwargs, tools
     )
     sequences = [s() if callable(s) else s for s in reader.read(prompts, start)]
-    (result, slots, size, costliest), call = plan(sequences), Call()
+    (result, slots, size, costliest), call = planner.plan(sequences), Call()
     with _blaming(costliest):
         ticket = call.ticket_for(front.gate, priority)
         ticket.needed_bytes += size
@@ -127,14 +122,16 @@ async def prompt_scores_async(
     """`prompt_scores` for an `AsyncLLM`. Cancelling it aborts its requests."""
     front = _scoring_front_of(async_llm)
     front.exporter.keep_pulling()
-    plan = _planner(
+    planner = Planner(
         front, top_k, given_ids, temperature, entropy, hidden_states, on_error
     )
     reader = Reader(
         front, on_error == "skip", add_special_tokens, chat_template_kwargs, tools
     )
     sequences = await _in_turns(front, reader.read(prompts, start))
-    result, slots, size, costliest = await asyncio.to_thread(plan, sequences)
+    result, slots, size, costliest = await _aside(
+        sequences, lambda: planner.plan(sequences)
+    )
     call = http_or_new_call()
     is_http = call.exchange is not None
     try:
@@ -142,7 +139,7 @@ async def prompt_scores_async(
             ticket = call.ticket_for(front.gate, priority)
             ticket.needed_bytes += size
             await ticket.wait()
-        await asyncio.to_thread(getattr, result, "arrays")
+        await _aside(sequences, lambda: result.arrays)
         with call.as_current():
             await _score(
                 async_llm,
@@ -153,7 +150,7 @@ async def prompt_scores_async(
                 priority=priority,
                 data_parallel_rank=data_parallel_rank,
             )
-        return await asyncio.to_thread(result.finish)
+        return await _aside(sequences, result.finish)
     finally:
         if not is_http:
             call.close()
@@ -168,66 +165,11 @@ def _scoring_front_of(engine: Any) -> FrontEnd:
     return front
 
 
-def _planner(
-    front: FrontEnd,
-    top_k: int,
-    given_ids: Any,
-    temperature: float,
-    entropy: bool,
-    hidden_states: bool,
-    on_error: str,
-) -> Callable[[list[Sequence]], tuple[Result, list[Slot], int, str]]:
-    """Checks the options now, before the prompts are read."""
-    arguments.check_options(
-        front,
-        top_k,
-        temperature,
-        on_error,
-        entropy=entropy,
-        hidden_states=hidden_states,
+async def _aside(sequences: list[Sequence], work: Callable[[], T]) -> T:
+    """In a thread, if there are so many that it would hold up other clients."""
+    return (
+        await asyncio.to_thread(work) if len(sequences) > _SEQUENCES_A_TURN else work()
     )
-    model = front.vllm_config.model_config
-    # OPT projects its last hidden state to a narrower one.
-    width = getattr(
-        model.hf_text_config, "word_embed_proj_dim", model.get_hidden_size()
-    )
-    hidden_bytes = width * model.dtype.itemsize * bool(hidden_states)
-
-    def plan(sequences: list[Sequence]) -> tuple[Result, list[Slot], int, str]:
-        """The result, its slots, its price, and the argument that costs most."""
-        rows = [None if sequence.error else sequence.rows for sequence in sequences]
-        given = arguments.given_tables(front, given_ids, rows)
-        num_given = 0 if given is None else given[0].shape[-1]
-        output = Output(int(top_k), num_given, bool(entropy), hidden_bytes=hidden_bytes)
-        result = Result(
-            sequences,
-            output,
-            float(temperature),
-            given,
-            model.dtype,
-            on_error == "skip",
-        )
-        slots = result.slots()
-        row_bytes, other_bytes = (
-            sum(s.row_bytes for s in slots),
-            _other_bytes(front, result, slots),
-        )
-        widest = "hidden_states" if hidden_states else "top_k" if top_k else "prompts"
-        costliest = widest if row_bytes > other_bytes else "prompts"
-        return result, slots, row_bytes + other_bytes, costliest
-
-    return plan
-
-
-def _other_bytes(front: FrontEnd, result: Result, slots: list[Slot]) -> int:
-    stems = {s.prompt_index: len(s.stem) for s in result.sequences}
-    tokens = sum(stems.values()) + sum(len(s.ending) for s in result.sequences)
-    lengths, most = [slot.sequence.end for slot in slots], sys.maxsize
-    if not front.offline:
-        lengths = heapq.nlargest(MAX_REQUESTS_IN_FLIGHT, lengths)
-        most = MAX_TOKENS_IN_FLIGHT + front.max_model_len
-    sent = min(sum(lengths), most)
-    return sequences_bytes(len(result.sequences), tokens, len(lengths), sent)
 
 
 async def _in_turns(front: FrontEnd, pending: Iterator[Pending]) -> list[Sequence]:
@@ -269,8 +211,8 @@ async def _score(
             # Adding never blocks, so a long call would keep all others waiting.
             await asyncio.sleep(0)
             while (
-                len(in_flight) >= MAX_REQUESTS_IN_FLIGHT
-                or tokens > MAX_TOKENS_IN_FLIGHT
+                len(in_flight) >= plan.MAX_REQUESTS_IN_FLIGHT
+                or tokens > plan.MAX_TOKENS_IN_FLIGHT
             ):
                 tokens -= await finish_oldest()
         while in_flight:

@@ -44,9 +44,7 @@ def check_count(front: FrontEnd, count: int, what: str) -> None:
         raise BadArgument("prompts", problem)
 
 
-def check_options(
-    front: FrontEnd, top_k: Any, temperature: Any, on_error: Any, **switches: Any
-) -> None:
+def check_options(front: FrontEnd, top_k: Any, temperature: Any, on_error: Any) -> None:
     if not is_integer(top_k) or top_k < 0:
         raise BadArgument("top_k", f"must be 0 or more, not {reprlib.repr(top_k)}")
     _check_width(front, "top_k", top_k)
@@ -59,6 +57,9 @@ def check_options(
         )
     if on_error not in ("raise", "skip"):
         raise BadArgument("on_error", 'must be "raise" or "skip"')
+
+
+def check_switches(**switches: Any) -> None:
     for name, value in switches.items():
         if not isinstance(value, bool | np.bool_):
             raise BadArgument(name, "must be true or false")

@@ -1,7 +1,6 @@
 """A conversation's tokens, as vLLM would render it, and its assistant's among them."""
 
 import copy
-import functools
 import re
 import time
 from typing import Any
@@ -17,6 +16,8 @@ from admission.engine.frontend.scores.turns import Message, TurnFinder
 Spans = list[tuple[int, int]]
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_WHOLE = {"add_generation_prompt": False, "continue_final_message": False}
+_TEXT = {"tokenize": False}
 
 
 class Conversations:
@@ -28,56 +29,42 @@ class Conversations:
         renderer.validate_request_chat_template_kwargs(template_kwargs)
         if "chat_template" in template_kwargs:  # it is code, and would run here
             raise ValueError("the chat template is the engine's: use --chat-template")
-        setting = functools.partial(
-            getattr, getattr(renderer, "chat_template_config", None)
-        )
-        self._template = setting("chat_template", None)
-        self._format = setting("chat_template_content_format", "auto")
-        self._kwargs = (
-            setting("default_chat_template_kwargs", None) or {}
-        ) | template_kwargs
-        self._kwargs |= {
-            "add_generation_prompt": False,
-            "continue_final_message": False,
-        }
+        config = getattr(renderer, "chat_template_config", None)
+        self._template = getattr(config, "chat_template", None)
+        self._format = getattr(config, "chat_template_content_format", "auto")
+        defaults = getattr(config, "default_chat_template_kwargs", None) or {}
+        self._kwargs = defaults | template_kwargs | _WHOLE
         self._tokenizer = tokenizer = renderer.get_tokenizer()
         stop_ids = np.ravel(front.generation_config.get("eos_token_id") or []).tolist()
-        stops = tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(stop_ids)
-        self._stops, self._specials = (
-            set(filter(None, stops)),
-            tokenizer.get_added_vocab(),
-        )
+        stops = {tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(stop_ids)}
+        self._stops, self._specials = stops - {None}, tokenizer.get_added_vocab()
 
     def render(self, messages: Any, tools: Any) -> tuple[dict[str, Any], Spans]:
         """vLLM's prompt, with its text and media, and the characters to score."""
-        kwargs = (
-            self._kwargs | {"tokenize": False} | ({"tools": tools} if tools else {})
-        )
+        kwargs, tokenizer = self._kwargs | {"tools": tools or None}, self._tokenizer
         media = getattr(self._model.multimodal_config, "media_io_kwargs", None)
-        params = ChatParams(self._template, self._format, kwargs, media)
-        conversation, prompt = self._renderer.render_messages(_own(messages), params)
+        params = ChatParams(self._template, self._format, kwargs | _TEXT, media)
+        conversation, prompt = self._renderer.render_messages(
+            [*map(_own, messages)], params
+        )
         if not any(message["role"] == "assistant" for message in conversation):
             raise ValueError("it has no assistant's turn to score")
-        del kwargs["tokenize"]
         template = hf.resolve_chat_template(
-            self._tokenizer,
-            self._template,
-            kwargs.get("tools"),
-            model_config=self._model,
+            tokenizer, self._template, tools or None, model_config=self._model
         )
         if _GENERATION_TAG.search(template):
-            options = hf.resolve_chat_template_kwargs(self._tokenizer, template, kwargs)
-            options = self._tokenizer.special_tokens_map | options
+            options = hf.resolve_chat_template_kwargs(tokenizer, template, kwargs)
+            options = tokenizer.special_tokens_map | options
             options |= {"chat_template": template, "return_assistant_tokens_mask": True}
             (text,), (spans,) = render_jinja_template([conversation], **options)
             if text == prompt["prompt"] and spans:
                 return prompt, spans
 
         def render(messages: list[Message], add_generation_prompt: bool) -> str:
-            options = params.get_apply_chat_template_kwargs() | {"tokenize": False}
+            options = params.get_apply_chat_template_kwargs()
             options["add_generation_prompt"] = add_generation_prompt
             return hf.safe_apply_chat_template(
-                self._model, self._tokenizer, messages, **options
+                self._model, tokenizer, messages, **options
             )
 
         has_prompt = "add_generation_prompt" in template
@@ -110,11 +97,8 @@ class Conversations:
         return expanded, moved
 
 
-def _own(messages: Any) -> list[Message]:
+def _own(message: Message) -> Message:
     """vLLM edits tool calls in place, and renames the reasoning only on its routes."""
-    own = [copy.deepcopy(m) if m.get("tool_calls") else dict(m) for m in messages]
-    for message in own:
-        message["reasoning"] = message.get("reasoning") or message.get(
-            "reasoning_content"
-        )
-    return own
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    calls = copy.deepcopy(message.get("tool_calls"))
+    return {**message, "reasoning": reasoning, "tool_calls": calls}

@@ -1,10 +1,10 @@
 """Each kind of item that `prompts` may hold, read into sequences."""
 
-import functools
 import itertools
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -56,19 +56,15 @@ class Reader:
             if first != 1 and not is_list(item):
                 raise BadArgument("start", _START_COUNTS_TOKENS, index)
             match item:
-                case {"context": context, "continuations": ends} if len(
-                    item
-                ) == 2 and is_list(ends):
-                    arguments.check_count(
-                        self.front, count := count + len(ends) - 1, "sequences"
-                    )
+                case {"context": context, "continuations": ends} if len(item) == 2:
+                    ends = ends if is_list(ends) else []
+                    count += len(ends) - 1
+                    arguments.check_count(self.front, count, "sequences")
                     yield from self._continuations(index, context, ends)
                 case {"messages": messages, **rest} if rest.keys() <= {"tools"}:
                     tools = rest.get("tools", self.tools)
-                    read = functools.partial(
-                        self._try, self._chat, index, messages, tools
-                    )
-                    yield read if _has_media(messages) else read()
+                    read = partial(self._try, self._chat, index, messages, tools)
+                    yield read if _may_have_media(messages) else read()
                 case {"token_ids": ids, "spans": spans} if len(item) == 2:
                     yield self._try(self._spans, index, ids, spans)
                 case _:
@@ -104,16 +100,15 @@ class Reader:
         if not (edges and all(map(is_integer, edges))) or edges != sorted(edges):
             problem = f"needs spans of [first, end] from 1 to {len(ids)}, in order"
             raise BadArgument("prompts", problem, index)
-        return Sequence(
-            index, ids, spans=tuple((int(a), int(b)) for a, b in spans if a < b)
-        )
+        spans = tuple((int(first), int(end)) for first, end in spans if first < end)
+        return Sequence(index, ids, spans=spans)
 
     def _continuations(self, index: int, context: Any, ends: Any) -> Iterator[Sequence]:
         text: list[Context] = []
 
         def read_context(index: int) -> Sequence:
             if not len(ends):
-                raise BadArgument("prompts", "has no continuations", index)
+                raise BadArgument("prompts", "has no continuations in a list", index)
             if not isinstance(context, str):
                 return Sequence(index, self._ids(index, context))
             text.append(Context(self._encode, context, self.add_special_tokens))
@@ -127,10 +122,9 @@ class Reader:
                 kept, ending, first = text[0].followed_by(ending)
             ids = self._ids(index, ending, kept)
             if not 0 < first < kept + len(ids):
-                problem = "no token before it" if ending and not first else "no tokens"
-                raise BadArgument(
-                    "prompts", f"has continuation {number} with {problem}", index
-                )
+                lack = "no token before it" if len(ids) and not first else "no tokens"
+                problem = f"has continuation {number} with {lack}"
+                raise BadArgument("prompts", problem, index)
             return Sequence(index, whole.stem[:kept], ids, ((first, kept + len(ids)),))
 
         if (whole := self._try(read_context, index)).error:
@@ -138,12 +132,9 @@ class Reader:
         return (self._try(read_one, index, *each) for each in enumerate(ends))
 
     def _chat(self, index: int, messages: Any, tools: Any) -> Sequence:
-        if not is_list(messages) or not all(
-            isinstance(m, Mapping) and "role" in m for m in messages
-        ):
-            raise BadArgument(
-                "prompts", 'needs messages that each have a "role"', index
-            )
+        each = messages if is_list(messages) else [None]
+        if not all(isinstance(m, Mapping) and "role" in m for m in each):
+            raise BadArgument("prompts", 'needs messages, each with a "role"', index)
         prompt, turns = self._conversations.render(messages, tools)
         encoding = self._encode(prompt["prompt"], bool(self.add_special_tokens))
         spans, end = [], 1
@@ -159,7 +150,7 @@ class Reader:
         sequence = self._spans(index, media["prompt_token_ids"], spans)
         return Sequence(index, sequence.stem, ending, sequence.spans, media)
 
-    @functools.cached_property
+    @cached_property
     def _conversations(self) -> Conversations:
         return Conversations(self.front, self.chat_template_kwargs or {})
 
@@ -185,19 +176,15 @@ class Reader:
         return arguments.token_ids(self.front, ids, "prompts", index)
 
 
-@functools.lru_cache(maxsize=32)
+@lru_cache(maxsize=32)
 def _options(default: Any, adds: bool | None, offsets: bool) -> Any:
     adds = default.add_special_tokens if adds is None else adds
     return replace(default, add_special_tokens=adds, return_token_offsets=offsets)
 
 
-def _has_media(messages: Any) -> bool:
+def _may_have_media(messages: Any) -> bool:
     try:
-        return any(
-            "text" not in part
-            for message in messages
-            if isinstance(content := message.get("content"), list)
-            for part in content
-        )
-    except (TypeError, AttributeError):  # reading it will say what is wrong
-        return False
+        contents = (message.get("content") for message in messages)
+        return any(p["type"] != "text" for c in contents if is_list(c) for p in c)
+    except (TypeError, AttributeError, KeyError):
+        return True
