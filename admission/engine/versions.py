@@ -1,5 +1,6 @@
 """All that differs between the supported vLLM releases."""
 
+import weakref
 from typing import Any
 
 import vllm
@@ -35,7 +36,7 @@ def cut_alignment(scheduler: Any) -> int:
 def note_chat_settings(renderer: Any, settings: Any) -> None:
     """0.35 keeps --chat-template and its kin with the `LLM` or the app instead."""
     if IS_0_35:
-        renderer.chat_template_config = settings
+        renderer.chat_template_config = weakref.proxy(settings)
 
 
 def ran_out_of_kv(scheduler: Any) -> bool:

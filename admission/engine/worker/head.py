@@ -25,7 +25,9 @@ class ScorerSource:
         self._ranks = ranks
         hidden = probe_input(runner)
         logits, self._projection = trace(runner.model, hidden)
-        self.hidden_bytes = hidden[0].nbytes * reaches_head(runner.model, hidden)
+        # They leave as words of four bytes.
+        can_send = reaches_head(runner.model, hidden) and hidden[0].nbytes % 4 == 0
+        self.hidden_bytes, self.hidden_dtype = hidden[0].nbytes * can_send, hidden.dtype
         self._through_model = _model_scorer(runner, ranks, hidden, logits)
         self._tiled_shape = replace(self._through_model.shape, tiled=True)
         self._watch: HeadWatch | None = None

@@ -63,7 +63,7 @@ class PromptScorer:
         with stage.stopwatch.running():
             results = self._score(jobs, hidden, batch)
         columns = [
-            scores and stage.attempt(partial(_columns, job, scores, hidden, batch))
+            scores and stage.attempt(partial(self._columns, job, scores, hidden, batch))
             for job, scores in zip(jobs, results, strict=True)
         ]
         stage.lost_jobs = {i for i, found in enumerate(columns) if found is None}
@@ -94,6 +94,20 @@ class PromptScorer:
             stage.attempt_ever_smaller(partial(_score, scorer, call), call.chunk_rows)
             for call in calls
         ]
+
+    def _columns(
+        self, job: Job, scores: Scores, hidden: torch.Tensor, batch: InputBatch
+    ) -> dict[str, torch.Tensor]:
+        columns = {name: getattr(scores, name) for name in job.output.columns}
+        if job.output.hidden_bytes:
+            each, width = job.output.num_targets, self._stage.shapes.head.hidden_size
+            rows = [
+                hidden[rows.start : rows.stop, None, :width].expand(-1, each, -1)
+                for rows in _positions_in_step(job.spans, batch)
+            ]
+            states = torch.cat(rows).flatten(0, 1).to(self._scorers.hidden_dtype)
+            columns["hidden_states"] = states.view(torch.float32)
+        return columns
 
     def _chunk_rows(self, scorer: Scorer, job: Job) -> int:
         """The job's chunk, or another if it was planned for a head since patched."""
@@ -137,20 +151,6 @@ def _score(scorer: Scorer, call: Call, chunk_rows: int) -> Scores:
     with together(scorer.ranks):
         hidden, query = call.prepare()
     return scorer.score(hidden, query, chunk_rows)
-
-
-def _columns(
-    job: Job, scores: Scores, hidden: torch.Tensor, batch: InputBatch
-) -> dict[str, torch.Tensor]:
-    columns = {name: getattr(scores, name) for name in job.output.columns}
-    if job.output.hidden_bytes:
-        each = job.output.num_targets
-        rows = [
-            hidden[rows.start : rows.stop, None].expand(-1, each, -1)
-            for rows in _positions_in_step(job.spans, batch)
-        ]
-        columns["hidden_states"] = torch.cat(rows).flatten(0, 1).view(torch.float32)
-    return columns
 
 
 def _prepare(
