@@ -17,6 +17,7 @@ import transformers
 from PIL import Image
 
 import admission
+from admission.engine.versions import COPIES_PARTIAL_BLOCKS
 from tests.engine.test_prompt_scores import ROUTE, SPLITTING, assert_right
 from tests.support import (
     FLAG,
@@ -114,6 +115,7 @@ class TestOffline:
     def test_every_kind_of_item(self, llm, models):
         assert_every_kind_is_right(llm, models("gemma2"))
 
+    @pytest.mark.skipif(not COPIES_PARTIAL_BLOCKS, reason="this vLLM copies no blocks")
     def test_candidates_compute_their_context_once(self, llm):
         ends = [random_tokens(1 + seed % 4, seed) for seed in range(100)]
         before = metric(llm, "prompt_tokens_total", source="computed")
