@@ -11,15 +11,16 @@ from pathlib import Path
 
 import vllm
 
+from admission.engine.versions import RELEASE
+
 # By release and file: a hash for each function or class, and under "" for the file.
 RECORD = Path(__file__).with_name("known_bodies.json")
 
 
 def unknown(package: Path = Path(vllm.__file__).parent) -> list[str]:
     """The names of those that differ from the record of this vLLM's release."""
-    release = ".".join(vllm.__version__.split(".")[:2])
     changed = []
-    for file, known in json.loads(RECORD.read_text())[release].items():
+    for file, known in json.loads(RECORD.read_text())[RELEASE].items():
         path = package / file
         text = path.read_text("utf-8") if path.exists() else ""
         if digest(text) != known.pop(""):  # or there is no need to parse it

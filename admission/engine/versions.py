@@ -7,9 +7,9 @@ import vllm
 
 SUPPORTED = ("0.35", "0.36")
 
-_RELEASE = ".".join(vllm.__version__.split(".")[:2])
-IS_SUPPORTED = _RELEASE in SUPPORTED
-IS_0_35 = _RELEASE == "0.35"
+RELEASE = ".".join(vllm.__version__.split(".")[:2])
+IS_SUPPORTED = RELEASE in SUPPORTED
+IS_0_35 = RELEASE == "0.35"
 
 # The scheduler's methods that round a cut down to multimodal items, and last of all.
 PLAN_ENCODER_INPUTS = (

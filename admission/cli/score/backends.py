@@ -75,9 +75,7 @@ class Server:
 
     async def score(self, prompts: list[Any], **options: Any) -> dict[str, Any]:
         body = {"prompts": prompts, **options}
-        data = (
-            await asyncio.to_thread(self._call, "POST", "/v1/prompt_scores", body)
-        ).content
+        data = (await self._post("/v1/prompt_scores", body)).content
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         errors = json.loads(header["__metadata__"]["errors"])
         return safetensors.numpy.load(data) | {
@@ -86,12 +84,13 @@ class Server:
 
     async def tokenize(self, text: str, adds: bool) -> list[int]:
         body = {"prompt": text, "add_special_tokens": adds}
-        return (await asyncio.to_thread(self._call, "POST", "/tokenize", body)).json()[
-            "tokens"
-        ]
+        return (await self._post("/tokenize", body)).json()["tokens"]
 
     def close(self) -> None:
         self._client.close()
+
+    async def _post(self, path: str, body: Any) -> httpx.Response:
+        return await asyncio.to_thread(self._call, "POST", path, body)
 
     def _call(self, method: str, path: str, body: Any = None) -> httpx.Response:
         try:

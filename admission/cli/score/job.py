@@ -9,7 +9,7 @@ from contextlib import closing
 from admission.cli.console import CommandError, Say
 from admission.cli.score.backends import Engine, Server
 from admission.cli.score.folder import Folder
-from admission.cli.score.scorer import Scorer
+from admission.cli.score.scorer import BatchScorer
 from admission.cli.score.source import open_source
 
 BATCHES_IN_FLIGHT = 3
@@ -21,7 +21,7 @@ async def score_file(args: argparse.Namespace, say: Say) -> str:
     flags = args.model, args.engine_flags, args.top_k
     backend = Server(args.url) if args.url else Engine(*flags)
     with closing(backend), args.file.open("rb") as file:
-        scorer, source = Scorer(backend, args), open_source(args.file)
+        scorer, source = BatchScorer(backend, args), open_source(args.file)
         job = scorer.options | {"rows": args.rows, "too_long": args.too_long}
         job |= {"file": hashlib.file_digest(file, "sha256").hexdigest()}
         folder = Folder(args.out, job | backend.identity)

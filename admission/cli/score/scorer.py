@@ -16,7 +16,7 @@ _PASSED_ON = "top_k entropy temperature add_special_tokens chat_template_kwargs"
 _PLACE = re.compile(r"^(vllm-admission: )?prompt \d+ (of prompts )?| for prompt \d+")
 
 
-class Scorer:
+class BatchScorer:
     def __init__(self, backend: Engine | Server, args: argparse.Namespace) -> None:
         self._backend, self._args = backend, args
         self.options = {name: vars(args)[name] for name in _PASSED_ON.split()}
@@ -98,9 +98,9 @@ class Scorer:
         if isinstance(prompt, Exception):
             return [(0, None)]  # which is skipped, and so keeps its place
         window, args = self._backend.window, self._args
+        may_split = args.too_long == "window" and isinstance(prompt, str)
         # A token has at least a byte, but for the few that the tokenizer adds.
-        may_be_long = isinstance(prompt, str) and len(prompt.encode()) + 8 >= window
-        if args.too_long == "skip" or not may_be_long:
+        if not may_split or len(prompt.encode()) + 8 < window:
             return [(0, prompt)]
         ids = await self._backend.tokenize(prompt, args.add_special_tokens is not False)
         stride, windows = window // 2, []

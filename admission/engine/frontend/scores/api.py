@@ -16,7 +16,7 @@ from admission.engine.frontend.front_end import FrontEnd, front_of
 from admission.engine.frontend.scores import plan
 from admission.engine.frontend.scores.arguments import BadArgument
 from admission.engine.frontend.scores.items import Pending, Reader
-from admission.engine.frontend.scores.plan import Planner
+from admission.engine.frontend.scores.plan import CallPlanner
 from admission.engine.frontend.scores.slots import Scores, Sequence, Slot
 from admission.engine.messages import ERROR_PREFIX
 from admission.engine.versions import note_chat_settings
@@ -61,7 +61,7 @@ def prompt_scores(
             "prompt_scores would discard; call llm.wait_for_completion() first"
         )
     note_chat_settings(front.renderer, llm)
-    planner = Planner(
+    planner = CallPlanner(
         front, top_k, given_ids, temperature, entropy, hidden_states, on_error
     )
     reader = Reader(
@@ -122,7 +122,7 @@ async def prompt_scores_async(
     """`prompt_scores` for an `AsyncLLM`. Cancelling it aborts its requests."""
     front = _scoring_front_of(async_llm)
     front.exporter.keep_pulling()
-    planner = Planner(
+    planner = CallPlanner(
         front, top_k, given_ids, temperature, entropy, hidden_states, on_error
     )
     reader = Reader(

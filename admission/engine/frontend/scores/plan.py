@@ -15,7 +15,7 @@ from admission.engine.frontend.scores.slots import Result, Sequence, Slot
 MAX_REQUESTS_IN_FLIGHT, MAX_TOKENS_IN_FLIGHT = 4096, 1 << 21
 
 
-class Plan(NamedTuple):
+class CallPlan(NamedTuple):
     result: Result
     slots: list[Slot]
     needed_bytes: int
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 
 @dataclass
-class Planner:
+class CallPlanner:
     """It checks the options at once, before any prompt is read."""
 
     front: FrontEnd
@@ -38,7 +38,7 @@ class Planner:
         arguments.check_options(self.front, self.top_k, self.temperature, self.on_error)
         arguments.check_switches(entropy=self.entropy, hidden_states=self.hidden_states)
 
-    def plan(self, sequences: list[Sequence]) -> Plan:
+    def plan(self, sequences: list[Sequence]) -> CallPlan:
         rows = [None if sequence.error else sequence.rows for sequence in sequences]
         given = arguments.given_tables(self.front, self.given_ids, rows)
         model = self.front.vllm_config.model_config
@@ -58,7 +58,7 @@ class Planner:
         other_bytes, costliest = self._bytes_beside_rows(sequences, slots), "prompts"
         if row_bytes > other_bytes and (self.hidden_states or self.top_k):
             costliest = "hidden_states" if self.hidden_states else "top_k"
-        return Plan(result, slots, row_bytes + other_bytes, costliest)
+        return CallPlan(result, slots, row_bytes + other_bytes, costliest)
 
     def _bytes_beside_rows(self, sequences: list[Sequence], slots: list[Slot]) -> int:
         stems = {s.prompt_index: len(s.stem) for s in sequences if not s.error}
