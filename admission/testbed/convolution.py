@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.mamba import short_conv
+from vllm.v1.worker import mamba_utils
 
 
 def advance(
@@ -55,3 +56,5 @@ def decode(
 def install() -> None:
     short_conv.causal_conv1d_fn = prefill
     short_conv.causal_conv1d_update = decode
+    # A GPU shares each copy of a state among 16 programs, which here would take turns.
+    mamba_utils._TEMPORAL_TILES = 1
