@@ -3,17 +3,18 @@
 import argparse
 import subprocess
 import sys
+import time
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument(
-    "--mmlu",
-    help="a folder with MMLU's CSV files; without it, lm-eval is left out",
-)
-mmlu = parser.parse_args().mmlu
-with_mmlu = ["--mmlu", mmlu] if mmlu else []
+add = parser.add_argument
+add("--mmlu", help="a folder with MMLU's CSV files; without it, lm-eval is left out")
+add("--limit", default="135", help="questions for lm-eval")
+args = parser.parse_args()
+with_mmlu = ["--mmlu", args.mmlu] if args.mmlu else []
 
-commands = [
+sections = [
     ["gpu"],  # which does nothing without one
+    ["host"],
     ["stage"],
     ["engine"],
     ["scheduling"],
@@ -23,11 +24,11 @@ commands = [
     ["teacher"],
     ["kinds"],
     ["latency"],
+    *[["evaluation", *with_mmlu, "--limit", args.limit]] * bool(args.mmlu),
     ["soak"],
 ]
-if mmlu:
-    commands += [["evaluation", *with_mmlu]]
-host = [sys.executable, "-m", "benchmarks.host"]
-subprocess.run([sys.executable, "-m", "tests.phantom", *host], check=True)
-for name, *arguments in commands:
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)
+for name, *arguments in sections:
+    print(f"\n## {name}, at {time.strftime('%X')}\n", flush=True)
+    command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
+    phantom = [sys.executable, "-m", "tests.phantom"] * (name == "host")
+    subprocess.run([*phantom, *command], check=True)

@@ -143,21 +143,20 @@ def accuracy(requests: list[Any], backend: str) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, rounds=3, parts=["tokens", "speed", "accuracy"])
+    parser = argument_parser(__doc__, rounds=1, parts=["tokens", "speed", "accuracy"])
     add = parser.add_argument
     add("--mmlu", type=Path, required=True, help="a folder with MMLU's CSV files")
     add("--subject", default="anatomy")
-    add("--limit", type=int, help="questions (default: all)")
-    add("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
+    add("--limit", type=int, help="questions to time (default: all)")
+    # Stock takes a quarter of an hour on a CPU for each round of five shots.
+    add("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES][:2], help="to time")
     add("--backends", nargs="+", choices=BACKENDS, default=[*BACKENDS])
     args, report = parser.parse_args(), Report("evaluation")
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    tasks = {
-        name: requests_of(args.mmlu, args.subject, SHAPES[name], tokenizer, args.limit)
-        for name in args.shapes
-    }
+    ask = partial(requests_of, args.mmlu, args.subject, tokenizer=tokenizer)
+    tasks = {name: ask(SHAPES[name], limit=args.limit) for name in args.shapes}
     if "tokens" in args.parts:
-        tokens(report, tasks, tokenizer)
+        tokens(report, {name: ask(shape) for name, shape in SHAPES.items()}, tokenizer)
     for backend in args.backends:
         if "speed" in args.parts:
             speed(report, args.rounds, tasks, backend)
