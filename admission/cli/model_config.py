@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from admission.cli.console import CommandError
+from admission.cli.console import CommandError, first_line
 
 MAX_CONFIG_BYTES = 16 << 20
 _TEXT_SECTIONS = (
@@ -78,7 +78,7 @@ def _download(model: str) -> Path:
     try:
         return Path(hf_hub_download(model, "config.json"))
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise CommandError(
             f"{model!r} is no file or folder, and the Hub did not give it: {cause}"
         ) from None

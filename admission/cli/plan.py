@@ -13,7 +13,6 @@ from admission.controller.controller import Controller
 from admission.controller.record import Claim, Demand, Record
 from admission.cost.host import engine_host_bytes, host_bytes
 from admission.cost.sampler import SamplerShape
-from admission.cost.scoring import HeadShape
 from admission.cost.step import (
     Load,
     Output,
@@ -21,6 +20,7 @@ from admission.cost.step import (
     sampled_row_bytes,
     stock_step_bytes,
 )
+from admission.cost.tiling import HeadShape
 from admission.metrics.tally import Tally
 from admission.policy import Policy, load_policy
 from admission.policy.sizes import format_size, parse_size

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 from admission.controller import refusals
 from admission.controller.budget import Budget, is_underestimate
-from admission.controller.plan import Job, Span, StepPlan, StepReport
+from admission.controller.plan import Job, Span, StepPlan, StepReport, rows_in
 from admission.controller.record import Claim, Demand, Record, shared_demand
 from admission.controller.refusals import Refusal
 from admission.controller.step import StepBudget, floor_bytes, preferred_chunk
@@ -257,9 +257,9 @@ class Controller:
         return self._sampler_bytes(load) <= plain_bytes
 
     def _job(self, output: Output, spans: list[Span]) -> Job:
-        rows = sum(span.end - span.start for span in spans) * output.num_targets
-        chunk_rows = preferred_chunk(self.shapes, self.policy.scoring, output.top_k)
-        chunk_rows = needed_chunk(self.shapes.head, rows, output.top_k, chunk_rows)
+        top_k, rows = output.top_k, rows_in(spans, output)
+        chunk_rows = preferred_chunk(self.shapes, self.policy.scoring, top_k)
+        chunk_rows = needed_chunk(self.shapes.head, rows, top_k, chunk_rows)
         return Job(output, tuple(spans), chunk_rows)
 
     def _worst_load(self, sample_rows: int, scoring_rows: int) -> Load:

@@ -1,7 +1,7 @@
 """What the scheduler tells the workers about a step, and what comes back."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +21,11 @@ class Span(NamedTuple):
     end: int
 
 
+def rows_in(spans: Iterable[Span], output: Output) -> int:
+    """As the scorer counts them: one for each target."""
+    return sum(span.end - span.start for span in spans) * output.num_targets
+
+
 @dataclass(frozen=True)
 class Job:
     """The spans that want the same output, and so share passes over the head."""
@@ -35,9 +40,7 @@ class Job:
 
     @property
     def rows(self) -> int:
-        """As the scorer counts them: one for each target."""
-        rows = sum(span.end - span.start for span in self.spans)
-        return rows * self.output.num_targets
+        return rows_in(self.spans, self.output)
 
     def span_rows(self) -> Iterator[tuple[Span, slice]]:
         """Each span, and where its rows are among the job's."""

@@ -13,7 +13,8 @@ from admission.cost.sampler import (
     sample_result_bytes,
     sampler_bytes,
 )
-from admission.cost.scoring import HeadShape, result_bytes, stock_bytes
+from admission.cost.scoring import result_bytes, stock_bytes
+from admission.cost.tiling import HeadShape
 
 # Three int64 indices that find a row and its target, and the target itself.
 _ROW_INDEX_BYTES = 36

@@ -16,8 +16,8 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from admission.testbed import is_set, memory
+from admission.testbed.hold import HostHold
 from admission.testbed.kernels import top_k_top_p
-from admission.testbed.neighbour import HostHold
 
 DEFAULT_KV_CACHE_BYTES = 256 << 20
 

@@ -12,8 +12,9 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)  # the server needs the cores more than the checks do
     args.out.mkdir(parents=True, exist_ok=True)
-    for engine in args.parts:
-        result = soak(engine, -(-args.requests // len(args.parts)))
+    shares = {engine: ENGINES[engine].share for engine in args.parts}
+    for engine, share in shares.items():
+        result = soak(engine, -(-args.requests * share // sum(shares.values())))
         lines = [
             f"{engine}: {result.answered} requests answered rightly and "
             f"{result.abandoned} abandoned by their callers, in {result.seconds:.0f} s",

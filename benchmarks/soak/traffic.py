@@ -5,27 +5,29 @@ import json
 import random
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import psutil
 import safetensors.torch
 
-from admission.testbed.neighbour import Neighbour
 from benchmarks.soak.answers import Checker
 from benchmarks.soak.worker import CONTROLS_VARIABLE, WARM_UP_STEPS, open_controls
 from tests.support import (
     FLAG,
     MIB,
+    NGRAM,
     Server,
     model_folder,
     narrow_model,
     random_tokens,
     server,
 )
+from tests.support.neighbour import Neighbour
 
 VOCAB_SIZE = 8192
 CALLERS = 16
@@ -50,12 +52,21 @@ queue: {order: fair}
 scoring: {serve_hidden_states: true}
 cache: {size: 4MiB}  # so that it is full by halfway
 """
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
-# Each engine's model and further flags.
+
+
+class Engine(NamedTuple):
+    model: Callable[[], Path]
+    # Of the requests. Drafts and a hybrid's states take Triton's slow interpreter.
+    share: int
+    flags: tuple[str, ...] = ()
+
+
 ENGINES = {
-    "attention": (lambda: narrow_model(VOCAB_SIZE), ()),
-    "speculation": (lambda: narrow_model(VOCAB_SIZE), (f"-sc={json.dumps(NGRAM)}",)),
-    "hybrid": (lambda: model_folder("hybrid", vocab_size=VOCAB_SIZE), ()),
+    "attention": Engine(partial(narrow_model, VOCAB_SIZE), 4),
+    "speculation": Engine(
+        partial(narrow_model, VOCAB_SIZE), 1, (f"-sc={json.dumps(NGRAM)}",)
+    ),
+    "hybrid": Engine(partial(model_folder, "hybrid", vocab_size=VOCAB_SIZE), 1),
 }
 STALL_SECONDS = 2.0
 CALLS_BETWEEN_STALLS = 500
@@ -252,7 +263,7 @@ def soak(
             # Or the server may close an idle connection just as the client reuses it.
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
         }
-        model, flags = ENGINES[engine][0](), (*FLAGS, *ENGINES[engine][1])
+        model, flags = ENGINES[engine].model(), (*FLAGS, *ENGINES[engine].flags)
         with server(
             model, *flags, headroom=64 * MIB, policy=POLICY, env=env
         ) as running:

@@ -12,8 +12,8 @@ from admission.controller.controller import MAX_FAILURES_IN_PLACE, Controller
 from admission.controller.plan import StepReport
 from admission.controller.record import Claim, Demand, Record
 from admission.cost.sampler import TOP_P, SamplerShape, Sampling
-from admission.cost.scoring import HeadShape
 from admission.cost.step import Output, Shapes
+from admission.cost.tiling import HeadShape
 from admission.metrics.tally import Tally
 from admission.policy import parse_policy
 

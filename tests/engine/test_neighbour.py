@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import pytest
 
-from admission.testbed.neighbour import Neighbour
 from tests.support import (
     MIB,
     assert_same_outputs,
@@ -23,6 +22,7 @@ from tests.support import (
     stock_outputs,
 )
 from tests.support.models import fat_model
+from tests.support.neighbour import Neighbour
 
 OPTIONS = {"max_num_batched_tokens": 1024, "max_num_seqs": 32, "max_logprobs": 5000}
 PROMPTS = [random_tokens(6, seed=i) for i in range(30)]

@@ -7,6 +7,7 @@ from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 import admission
 from tests.support import (
+    NGRAM,
     assert_same_outputs,
     core_of,
     engine,
@@ -40,12 +41,6 @@ MIXED = [
     (random_tokens(90, seed=2), scoring(0, prompt_logprob_start=40)),
     (STEM[:9], plain(8, structured_outputs=StructuredOutputsParams(regex="[a-f]{40}"))),
 ]
-NGRAM = {
-    "method": "ngram",
-    "num_speculative_tokens": 3,
-    "prompt_lookup_min": 1,
-    "prompt_lookup_max": 3,
-}
 
 
 def assert_parity(model, requests=MIXED, stock_changes=None, **options):

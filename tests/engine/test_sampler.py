@@ -7,6 +7,7 @@ from admission.controller.budget import RESERVE_BYTES
 from admission.engine.patches import wrap
 from tests.support import (
     MIB,
+    NGRAM,
     assert_same_outputs,
     core_of,
     engine,
@@ -114,12 +115,6 @@ def test_capped_decodes_take_turns(models):
     assert max(gaps) <= 2
 
 
-NGRAM = {
-    "method": "ngram",
-    "num_speculative_tokens": 3,
-    "prompt_lookup_min": 1,
-    "prompt_lookup_max": 2,
-}
 # Each with the float32 copies of the logits that vLLM's sampler then has at once.
 PLAIN_TRAFFIC = [
     ({"allowed_token_ids": [20]}, 2),

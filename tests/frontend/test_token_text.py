@@ -6,7 +6,7 @@ from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from admission.engine.frontend.results.token_text import TokenText
 from admission.engine.versions import IS_0_35
-from admission.testbed.models import make_tokenizer
+from tests.support.model_files import make_tokenizer
 
 TEXT = "a é世界 🙂\nb ไทย \ufffd ab"
 

@@ -78,7 +78,7 @@ def folder_of(name):
         if "text_config" in config:
             from transformers import AutoConfig
 
-            from admission.testbed.models import make_tokenizer
+            from tests.support.model_files import make_tokenizer
 
             make_tokenizer(32_000).save_pretrained(folder)
             write_llava_processor(folder, AutoConfig.from_pretrained(folder))

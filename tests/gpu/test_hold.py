@@ -10,8 +10,8 @@ from vllm.v1.worker.gpu_worker import Worker as VllmWorker
 from admission.controller.budget import Budget
 from admission.controller.plan import Job, Span, StepPlan
 from admission.cost.sampler import SamplerShape
-from admission.cost.scoring import HeadShape
 from admission.cost.step import Load, Output, Shapes
+from admission.cost.tiling import HeadShape
 from admission.engine.settings import Settings, attach_settings
 from admission.engine.worker import subclasses
 from admission.engine.worker.memory import PEAK_WITH_GAPS, results_to_host

@@ -20,7 +20,7 @@ from tests.support.engines import (
     set_policy,
     submit,
 )
-from tests.support.launch import FLAG, MIB
+from tests.support.launch import FLAG, MIB, NGRAM
 from tests.support.models import lora_folder, model_folder, narrow_model
 from tests.support.reference import random_tokens, reference_logprobs
 from tests.support.servers import Server, server
@@ -28,6 +28,7 @@ from tests.support.servers import Server, server
 __all__ = [
     "FLAG",
     "MIB",
+    "NGRAM",
     "Server",
     "assert_matches_transformers",
     "assert_same_outputs",

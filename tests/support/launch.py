@@ -8,6 +8,12 @@ from admission.testbed import is_set
 
 FLAG = "--scheduler-cls=admission.Scheduler"
 MIB = 1 << 20
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 3,
+}
 
 # Imported once by the parent, so that no forked process has to import them.
 PRELOADED_MODULES = [

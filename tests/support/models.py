@@ -127,18 +127,20 @@ def model_folder(name, dtype=None, seed=0, **overrides):
     """
     import transformers
 
-    from admission.testbed import models
+    from tests.support import model_files
 
     dtype = getattr(torch, dtype or ("bfloat16" if name == "wide" else "float32"))
-    recipe = (Path(models.__file__).read_text(), dtype, seed, overrides)
+    recipe = (Path(model_files.__file__).read_text(), dtype, seed, overrides)
     if name == "wide":
         return cached(
             name,
             recipe,
-            lambda to: models.write_wide_llama(to, dtype=dtype, seed=seed, **overrides),
+            lambda to: model_files.write_wide_llama(
+                to, dtype=dtype, seed=seed, **overrides
+            ),
         )
     model_type, traits = FAMILIES[name]
-    settings = SMALL | models.SPECIAL_TOKEN_IDS
+    settings = SMALL | model_files.SPECIAL_TOKEN_IDS
     if name == "multimodal":
         settings = {"text_config": settings | {"model_type": "llama"}}
     settings = settings | traits | overrides
@@ -148,7 +150,7 @@ def model_folder(name, dtype=None, seed=0, **overrides):
         auto_class = getattr(
             transformers, AUTO_CLASSES.get(name, "AutoModelForCausalLM")
         )
-        models.write_model(folder, config, dtype, seed, auto_class)
+        model_files.write_model(folder, config, dtype, seed, auto_class)
         if name == "multimodal":
             _finish_llava(folder, config)
 

@@ -8,14 +8,8 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from admission.testbed.kernels.stand_in import STAND_INS, StandIn
-from tests.support import engine, random_tokens
+from tests.support import NGRAM, engine, random_tokens
 
-NGRAM = {
-    "method": "ngram",
-    "num_speculative_tokens": 3,
-    "prompt_lookup_min": 1,
-    "prompt_lookup_max": 3,
-}
 FEW_TOKENS = [20, 21, 1500]
 REQUESTS = [
     {"temperature": 0, "prompt_logprobs": 2, "logprobs": 2},

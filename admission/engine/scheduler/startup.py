@@ -16,8 +16,8 @@ from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 from admission.controller.budget import Budget
 from admission.controller.controller import Controller
 from admission.cost.sampler import SamplerShape
-from admission.cost.scoring import HeadShape
 from admission.cost.step import Shapes, sampled_row_bytes
+from admission.cost.tiling import HeadShape
 from admission.engine import seal, versions
 from admission.engine.scheduler import prefix_rule
 from admission.engine.scheduler.kv_blocks import KVBlocks

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm import envs
 
-from admission.cost.scoring import HeadShape
+from admission.cost.tiling import HeadShape
 from admission.engine.worker.head_watch import HeadWatch
 from admission.engine.worker.projection import agrees, probe_input, reaches_head, trace
 from admission.engine.worker.stock_scorer import StockScorer

@@ -10,7 +10,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from admission.controller.plan import Job, Span
+from admission.controller.plan import Job, Span, rows_in
 from admission.cost.scoring import full_speed_rows, scoring_bytes
 from admission.cost.step import Output, largest_chunk
 from admission.engine import messages
@@ -142,7 +142,7 @@ class PromptScorer:
         )
         head = self._stage.shapes.head
         top_k = min(WARM_UP_TOP_K, head.vocab_size)
-        targets = np.zeros(sum(end - start for _, start, end in spans), np.int32)
+        targets = np.zeros(rows_in(spans, Output(top_k)), np.int32)
         job = Job(Output(top_k), spans, full_speed_rows(head, top_k), targets)
         return (job,) if spans else ()
 

@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from admission.cost.sampler import SamplerShape
-from admission.cost.scoring import HeadShape
+from admission.cost.tiling import HeadShape
 from admission.engine import versions
 from admission.engine.patches import wrap
 from admission.engine.worker.ranks import run_or_exit
