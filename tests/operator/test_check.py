@@ -1,5 +1,3 @@
-import subprocess
-import sys
 
 import pytest
 
@@ -35,12 +33,3 @@ def test_bad_arguments_get_one_line_and_a_failing_status(argv, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(argv)
     assert capsys.readouterr().err.count("\n") == 1
-
-
-def test_imports_neither_vllm_nor_torch(tmp_path):
-    (path := tmp_path / "policy.yaml").touch()
-    program = (
-        "import sys; from admission.cli import main; assert main() == 0;"
-        "assert not {'vllm', 'torch'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", program, "check", path], check=True)

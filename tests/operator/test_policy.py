@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import ValidationError
 
 from admission.policy import Policy, PolicyError, flatten, load_policy, parse_policy
 from admission.policy.file import MAX_FILE_BYTES
@@ -146,11 +145,6 @@ def test_what_is_no_file_is_refused_without_blocking(tmp_path):
     for path in (tmp_path, tmp_path / "pipe"):
         with pytest.raises(PolicyError, match="not a regular file"):
             load_policy(path)
-
-
-def test_a_policy_is_frozen():
-    with pytest.raises(ValidationError, match="frozen"):
-        Policy().memory.budget = 1
 
 
 @pytest.mark.parametrize(

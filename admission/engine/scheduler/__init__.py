@@ -21,10 +21,10 @@ from admission.cost.host import engine_host_bytes
 from admission.cost.step import stock_step_bytes
 from admission.engine import messages, parameters, versions
 from admission.engine.scheduler import startup, translate
+from admission.engine.scheduler.collector import Collector, Step
 from admission.engine.scheduler.cutter import Cutter
 from admission.engine.scheduler.parking import Parking
 from admission.engine.scheduler.recovery import Recovery
-from admission.engine.scheduler.scores import Scores, Step
 from admission.engine.scheduler.scoring_requests import ScoringRequests
 from admission.engine.scheduler.timekeeper import Timekeeper
 from admission.metrics.tally import Tally
@@ -88,7 +88,9 @@ class Scheduler(VllmScheduler):
             self._preempt_and_drop,
             lambda: (step.scheduled for step in self._steps_in_flight.values()),
         )
-        self._scores = Scores(self.requests, controller, lender, self._recovery, tally)
+        self._collector = Collector(
+            self.requests, controller, lender, self._recovery, tally
+        )
         self._time = Timekeeper(limits, controller, tally)
         self.waiting = self._time.follow_policy(self.waiting)
         self._identity = startup.identity(settings)
@@ -392,7 +394,7 @@ class Scheduler(VllmScheduler):
 
         outputs = super().update_from_output(scheduler_output, output)
         if step:
-            self._scores.end_finished(step)
+            self._collector.end_finished(step)
         self._time.finish_step(scheduler_output)
         self._tick_if_due()
         return outputs
@@ -409,7 +411,7 @@ class Scheduler(VllmScheduler):
         else:
             if lost_runs := [run for other in lost for run in other.runs.values()]:
                 self._recovery.after_lost_kv(self.current_step, lost_runs)
-            self._scores.collect(step, result, output)
+            self._collector.collect(step, result, output)
         for done in (*lost, step):
             del self._steps_in_flight[id(done.scheduled)]
 

@@ -31,7 +31,7 @@ class Step(NamedTuple):
     stock_bytes: int = 0
 
 
-class Scores:
+class Collector:
     def __init__(
         self,
         requests: Mapping[str, Request],
