@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from tests import phantom
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -131,7 +133,8 @@ def hardware() -> str:
     processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     machine = f"{processor}, {os.cpu_count()} cores"
     if torch.cuda.is_available():
-        machine = f"{torch.cuda.get_device_name()} beside {machine}"
+        card = "The phantom" if phantom.IS_ON else torch.cuda.get_device_name()
+        machine = f"{card} beside {machine}"
     return f"{machine}, torch {torch.__version__}"
 
 

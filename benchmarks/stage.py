@@ -19,18 +19,21 @@ from tests.peaks import peak_bytes
 MIB = 1 << 20
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-ROWS = 8192 if ON_GPU else 2048
+ROWS = 8192 if ON_GPU else 1024
+# Without instructions for it, torch multiplies bfloat16 six times more slowly.
+HAS_BFLOAT16 = ON_GPU or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+DTYPE = torch.bfloat16 if HAS_BFLOAT16 else torch.float32
 STOCK_CHUNK_ROWS = 1024
 # Rows by columns. Which is fastest depends on the shape and the machine.
 MATMUL_TILES = [(1024, 1 << 20), (512, 8192), (1024, 1024)]
 # Rows, vocabulary, hidden size, type and k: none of them was tuned on.
 SWEEP = [
-    (1, 128_256, 1024, torch.bfloat16, 1),
-    (33, 50_257, 768, torch.bfloat16, 5),
-    (777, 262_144, 640, torch.bfloat16, 20),
-    (2048, 49_152, 576, torch.bfloat16, 1),
-    (32_768, 32_000, 512, torch.bfloat16, 1),
-    (1500, 100_003, 896, torch.bfloat16, 1000),
+    (1, 128_256, 1024, DTYPE, 1),
+    (33, 50_257, 768, DTYPE, 5),
+    (777, 262_144, 640, DTYPE, 20),
+    (2048, 49_152, 576, DTYPE, 1),
+    (12_000, 32_000, 512, DTYPE, 1),
+    (1500, 100_003, 896, DTYPE, 1000),
     (300, 32_001, 512, torch.float16, 1),
     (600, 65_537, 512, torch.float32, 20),
 ]
@@ -38,9 +41,7 @@ SWEEP = [
 Problem = tuple[Tensor, Tensor, Tensor]
 
 
-def problem(
-    rows: int, vocab: int, hidden: int, dtype: torch.dtype = torch.bfloat16
-) -> Problem:
+def problem(rows: int, vocab: int, hidden: int, dtype: torch.dtype = DTYPE) -> Problem:
     torch.manual_seed(0)
     weight = torch.randn(vocab, hidden, dtype=dtype, device=DEVICE).mul_(
         2 / hidden**0.5
@@ -122,9 +123,12 @@ def _fused_passes() -> Callable[..., object]:
     return torch.compile(passes, dynamic=True)
 
 
-def against_matmul(report: Report, rounds: int, vocab: int, hidden: int) -> None:
-    inputs, shape = problem(ROWS, vocab, hidden), f"{hidden:,} x {vocab:,}"
-    scorers = {f"k={k}": partial(score, *inputs, k) for k in (0, 1, 20)}
+def against_matmul(
+    report: Report, rounds: int, rows: int, vocab: int, hidden: int
+) -> None:
+    inputs = problem(rows, vocab, hidden)
+    shape = f"{rows:,} rows, {hidden:,} x {vocab:,}, {str(DTYPE)[6:]}"
+    scorers = {f"k={k}": partial(score, *inputs, k) for k in (1, 20)}
     options = partial(scorers["k=20"], temperature=0.7, entropy=True)
     timers = {
         name: timed(run) for name, run in (scorers | {"options": options}).items()
@@ -148,7 +152,7 @@ def against_matmul(report: Report, rounds: int, vocab: int, hidden: int) -> None
 
 def against_others(report: Report, rounds: int) -> None:
     inputs, stock = problem(ROWS, 151_936, 1024), stock_scorers()
-    for top_k in (0, 1, 20, 128):
+    for top_k in (1, 20, 128):
         runs = {
             name: partial(function, *inputs, top_k) for name, function in stock.items()
         }
@@ -179,11 +183,11 @@ def sweep(report: Report, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, parts=["matmul", "others", "sweep"])
+    parser = argument_parser(__doc__, rounds=3, parts=["matmul", "others", "sweep"])
     args, report = parser.parse_args(), Report("stage")
     if "matmul" in args.parts:
-        against_matmul(report, args.rounds, 128_256, 4096)
-        against_matmul(report, args.rounds, 151_936, 1024)
+        against_matmul(report, args.rounds, ROWS // 2, 128_256, 4096)
+        against_matmul(report, args.rounds, ROWS, 151_936, 1024)
     if "others" in args.parts:
         against_others(report, args.rounds)
     if "sweep" in args.parts:

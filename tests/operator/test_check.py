@@ -1,4 +1,3 @@
-
 import pytest
 
 from admission.cli import main
