@@ -9,7 +9,7 @@ from torch import Tensor
 # So small that the float32 copies do not show in a step's memory.
 _TILE = 256
 # For fewer rows, converting the weights takes longer than torch's own loop.
-_LEAST_ROWS = 16
+_LEAST_ROWS = 4
 
 
 @functools.cache  # the override lasts for as long as its library does
