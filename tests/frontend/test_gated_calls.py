@@ -275,6 +275,25 @@ def test_a_generation_that_outgrows_the_budget_is_stopped(run, server):
     assert server.core.aborted
 
 
+def test_a_scrape_shows_how_far_a_generation_has_grown(run, server, monkeypatch):
+    exporter = front_ends[server.engine.input_processor].exporter
+
+    async def scenario():
+        call = await start(server, {"prompt": [5], "logprobs": 20, "max_tokens": 50})
+        grown = 10 * gate(server).held_bytes
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                server.core, "is_behind", lambda: gate(server).held_bytes >= grown
+            )
+            await finish(server)
+            await until(server.core.is_behind)
+            await exporter.pull()
+            assert exporter.metrics.read()["admission_host_bytes"] >= grown
+        assert (await call).status == 200
+
+    run(scenario())
+
+
 @pytest.mark.parametrize(
     ("error", "status"),
     [

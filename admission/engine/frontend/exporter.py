@@ -28,6 +28,7 @@ _published: list[CollectorRegistry] = []
 
 class Exporter:
     def __init__(self, client: Any, vllm_config: Any) -> None:
+        self.tally = Tally()
         self._client = client
         self._first_engine = vllm_config.parallel_config.data_parallel_index
         registry = CollectorRegistry(auto_describe=True)
@@ -41,9 +42,9 @@ class Exporter:
         self._pulling: asyncio.Task[None] | None = None
         self._pulled_at = 0.0
 
-    def export(self, tally: Tally) -> None:
+    def export(self) -> None:
         """Drain the front end's own tally, under the first engine that it serves."""
-        self.metrics.record(self._first_engine, tally.drain())
+        self.metrics.record(self._first_engine, self.tally.drain())
 
     def pull_offline(self) -> None:
         if isinstance(self._client, InprocClient):
@@ -66,6 +67,7 @@ class Exporter:
             self._timer = loop.call_later(PULL_SECONDS, self._pull_and_repeat, loop)
 
     def _start_pull(self) -> asyncio.Task[None]:
+        self.export()  # generations grow at every step, which is too often for this
         is_lost = time.monotonic() - self._pulled_at > _GIVE_UP_SECONDS
         if self._pulling is None or self._pulling.done() or is_lost:
             self._pulling = asyncio.create_task(self._pull_all())

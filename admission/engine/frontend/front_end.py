@@ -28,8 +28,10 @@ class FrontEnd:
         self.offline = isinstance(engine, LLMEngine)
         self.remote_core = not isinstance(engine.engine_core, InprocClient)
         self.enforcing = policy_source.policy.mode == "enforce"
-        self.exporter = Exporter(engine.engine_core, config)
-        self.gate = Gate(config, policy_source, self.exporter.export, self.renderer)
+        self.exporter = exporter = Exporter(engine.engine_core, config)
+        self.gate = Gate(
+            config, policy_source, exporter.tally, exporter.export, self.renderer
+        )
         tokenizer = engine.output_processor.tokenizer
         self.token_text = None if tokenizer is None else TokenText(tokenizer)
         self.meters: WeakKeyDictionary[RequestState, Meter] = WeakKeyDictionary()

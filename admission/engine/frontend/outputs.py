@@ -70,14 +70,12 @@ def watch_outputs(
             is_ours = output.error and output.error.message.startswith(ERROR_PREFIX)
             if is_ours and (state := states.get(output.request_id)):
                 front.failures[state.external_req_id] = output.error
-    elif front and (held_bytes := front.gate.held_bytes):
+    elif front and front.gate.held_bytes:
         for output in outputs:
             state = states.get(output.request_id)
             if state and (error := _fault(front, state, output)):
                 output.error, output.finish_reason = error, FinishReason.ERROR
                 failed.append(output.request_id)
-        if failed or front.gate.held_bytes != held_bytes:
-            front.gate.export()
     processed = original(processor, outputs, *args, **kwargs)
     processed.reqs_to_abort += failed
     return processed

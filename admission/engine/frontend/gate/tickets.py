@@ -27,16 +27,17 @@ class Gate(HostGate):
         self,
         vllm_config: Any,
         policy_source: PolicySource,
-        export: Callable[[Tally], None],
+        tally: Tally,
+        export: Callable[[], None],
         renderer: Any,
     ) -> None:
         servers = vllm_config.parallel_config._api_process_count
         policy = policy_source.policy
-        super().__init__(policy, headroom.free_host_bytes, Tally(), servers)
+        super().__init__(policy, headroom.free_host_bytes, tally, servers)
         self.vllm_config = vllm_config
         # A copy, since a poll would take the reload from an in-process scheduler.
         self.policy_source = copy.copy(policy_source)
-        self.export = lambda: export(self._tally)
+        self.export = export
         # Rendering marks items as sent, and later requests would leave them out.
         self.forget_media = renderer.queue_mm_cache_invalidations
         self._reviewer: asyncio.Task[None] | None = None
