@@ -72,9 +72,11 @@ CHAT_JSON = Form(row_bytes=140, entry_bytes=100)
 TOKENS_JSON = Form(row_bytes=200, entry_bytes=92)
 
 # Rows that the plugin does not write: vLLM's objects, pydantic's models of them,
-# their dump, and two copies of the text.
+# their dump, and two copies of the text. One emoji makes that four bytes a character.
 PROMPT_DUMPED = Form(row_bytes=1000, entry_bytes=1100)
-SAMPLED_DUMPED = Form(row_bytes=2800, entry_bytes=1600)
+SAMPLED_DUMPED = Form(row_bytes=2800, entry_bytes=1850)
+# A stream from /v1/responses ends with events that hold all its rows again.
+RESPONSE_EVENTS = Form(row_bytes=2800, entry_bytes=2150)
 
 
 def host_bytes(rows: int, top_k: int, http: bool) -> int:

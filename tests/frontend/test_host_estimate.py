@@ -1,13 +1,18 @@
 """The host gate's estimate against the peak that it is meant to bound."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 from tests.support import model_folder, peaks
+from tests.support.model_files import make_tokenizer
 
 # Words of up to four letters, with ids of five digits as in a real vocabulary.
 VOCAB_SIZE = 32_000
-WORDS = np.random.default_rng(0).permutation(np.arange(20_000, VOCAB_SIZE))[:2000]
+WORDS = np.random.default_rng(0).permutation(np.arange(20_000, VOCAB_SIZE - 1))[:2000]
+# With one emoji in it, a Python string takes four bytes for every character.
+WORDS[2] = VOCAB_SIZE - 1
 QUICK = {("objects", 20), ("flat", 1000), ("echo", 20), ("chat", 1000)}
 
 
@@ -24,8 +29,12 @@ def plausible_scores(targets, top_k):
 
 
 @pytest.fixture(scope="module")
-def server(serve):
+def server(serve, tmp_path_factory):
     model = model_folder("llama", vocab_size=VOCAB_SIZE, max_position_embeddings=2**15)
+    model = shutil.copytree(model, tmp_path_factory.mktemp("emoji") / "model")
+    tokenizer = make_tokenizer(VOCAB_SIZE - 1)
+    tokenizer.add_tokens("\N{GRINNING FACE}")
+    tokenizer.save_pretrained(model)
     server = serve("", model=model).keep_pace()
     server.core.scores = plausible_scores
     server.core.tokens = lambda prompt, length: np.resize(WORDS[-100:], length).tolist()

@@ -96,8 +96,9 @@ class Price(NamedTuple):
             kept = host.SAMPLED_FLAT_DECODED if decoded else host.SAMPLED_FLAT
         else:
             kept = host.PACKED if self.delivery.writes_generated else host.OBJECTS
-        # A stream from /v1/responses ends with events that hold all its rows again.
-        if route is None or (streamed and route != RESPONSES):
+        if streamed and route == RESPONSES:
+            return [host.RESPONSE_EVENTS]
+        if route is None or streamed:
             return [kept]
         if params.flat_logprobs and not params._detokenize_logprobs:
             return [host.TOKENS_JSON]  # vLLM writes these from arrays itself
