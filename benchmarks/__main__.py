@@ -8,9 +8,10 @@ import time
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 add = parser.add_argument
 add("--mmlu", help="a folder with MMLU's CSV files; without it, lm-eval is left out")
-add("--limit", default="135", help="questions for lm-eval")
+add("--limit", help="questions for lm-eval to time (default: all)")
 args = parser.parse_args()
 with_mmlu = ["--mmlu", args.mmlu] if args.mmlu else []
+with_limit = ["--limit", args.limit] if args.limit else []
 
 sections = [
     ["gpu"],  # which does nothing without one
@@ -24,11 +25,13 @@ sections = [
     ["teacher"],
     ["kinds"],
     ["latency"],
-    *[["evaluation", *with_mmlu, "--limit", args.limit]] * bool(args.mmlu),
-    ["soak"],
 ]
+if args.mmlu:
+    sections.append(["evaluation", *with_mmlu, *with_limit])
+sections.append(["soak"])
 for name, *arguments in sections:
     print(f"\n## {name}, at {time.strftime('%X')}\n", flush=True)
     command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
-    phantom = [sys.executable, "-m", "tests.phantom"] * (name == "host")
-    subprocess.run([*phantom, *command], check=True)
+    if name == "host":
+        command = [sys.executable, "-m", "tests.phantom", *command]
+    subprocess.run(command, check=True)
