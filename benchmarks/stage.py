@@ -186,7 +186,8 @@ def main() -> None:
     parser = argument_parser(__doc__, rounds=3, parts=["matmul", "others", "sweep"])
     args, report = parser.parse_args(), Report("stage")
     if "matmul" in args.parts:
-        against_matmul(report, args.rounds, ROWS // 2, 128_256, 4096)
+        rows = ROWS if ON_GPU else ROWS // 2  # an 8B model's head is slow on a CPU
+        against_matmul(report, args.rounds, rows, 128_256, 4096)
         against_matmul(report, args.rounds, ROWS, 151_936, 1024)
     if "others" in args.parts:
         against_others(report, args.rounds)
