@@ -14,7 +14,8 @@ with_mmlu = ["--mmlu", args.mmlu] if args.mmlu else []
 with_limit = ["--limit", args.limit] if args.limit else []
 
 sections = [
-    ["gpu"],  # which does nothing without one
+    ["gpu"],  # these two do nothing without one
+    ["gpu_servers"],
     ["host"],
     ["stage"],
     ["engine"],
