@@ -1,5 +1,10 @@
 BIN := .venv/bin
 
+# Mirrors of the Hub often have this set to years, which overflows in httpcore2.
+export HF_HUB_ETAG_TIMEOUT := 600
+# Without compiled bytecode, each engine takes much longer to start.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The tests on the CPU testbed, then those of the GPU's own code, on the phantom.
 define run_tests
 	$(1)/pytest --ignore tests/gpu $(2)
@@ -18,8 +23,8 @@ test-all: .venv/installed
 	$(call run_tests,$(BIN))
 
 test-previous:
-	test -d .venv-previous || uv venv --python ">=3.11,<3.15" .venv-previous
-	uv pip install --python .venv-previous/bin/python --compile-bytecode vllm==0.35.0 -e ".[dev]"
+	test -d .venv-previous || uv venv --python 3.12 .venv-previous
+	uv pip install --python .venv-previous/bin/python vllm==0.35.0 -e ".[dev]"
 	$(call run_tests,.venv-previous/bin,-m "not slow")
 
 lint: .venv/installed
@@ -28,14 +33,13 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
-	uv pip install --python $(BIN)/python --compile-bytecode -e ".[bench]"
+	uv pip install --python $(BIN)/python -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ARGS)
 
 upgrade: .venv/installed
 	$(BIN)/python tools/upgrade.py $(VLLM)
 
-# Without compiled bytecode, each engine takes much longer to start.
 .venv/installed: pyproject.toml
-	test -d .venv || uv venv --python ">=3.11,<3.15" .venv
-	uv pip install --python $(BIN)/python --compile-bytecode -e ".[dev]"
+	test -d .venv || uv venv .venv
+	uv pip install --python $(BIN)/python -e ".[dev]"
 	touch $@

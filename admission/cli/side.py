@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from admission.cli.console import CommandError, first_line
-
-T = TypeVar("T")
 
 # In a side's own process.
 _stack = ExitStack()
@@ -28,7 +26,7 @@ class Side:
     def __init__(self, pool: ProcessPoolExecutor) -> None:
         self._pool = pool
 
-    def run(self, work: Callable[..., T], *args: Any) -> T:
+    def run[T](self, work: Callable[..., T], *args: Any) -> T:
         """`work(llm, *args)`, in the side's process."""
         try:
             return self._pool.submit(_run, work, *args).result()
@@ -51,7 +49,7 @@ def side(
                 running.run(_stop)
 
 
-def _run(work: Callable[..., T], *args: Any) -> T:
+def _run[T](work: Callable[..., T], *args: Any) -> T:
     try:
         return work(_llm, *args)
     except Exception as error:  # vLLM's own do not all survive pickling

@@ -11,9 +11,6 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
-
-R = TypeVar("R", bound=Hashable)
 
 # A priority, then a count of tokens. The lowest goes first.
 Place = tuple[int, float]
@@ -59,7 +56,7 @@ class Level:
         return len(self.callers) - len(self.resting)
 
 
-class Turns(Generic[R]):
+class Turns[R: Hashable]:
     """A queue of prompts. No operation walks it, but for iteration."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ rank that is short of memory retries alone, and misses no collective on the devi
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,8 +20,6 @@ from admission.scoring.query import Findings, Query, Scores
 from admission.scoring.scan import Scan, ScanInputs
 from admission.scoring.scorer import Scorer, scan_tiles
 
-T = TypeVar("T")
-
 
 class Call(NamedTuple):
     num_rows: int  # at least 1
@@ -33,9 +31,9 @@ class Call(NamedTuple):
 class Attempts(Protocol):
     """Each gives the work's result, or None if there was no memory for it."""
 
-    def attempt(self, work: Callable[[], T]) -> T | None: ...
+    def attempt[T](self, work: Callable[[], T]) -> T | None: ...
 
-    def attempt_ever_smaller(
+    def attempt_ever_smaller[T](
         self, work: Callable[[int], T], chunk_rows: int
     ) -> T | None: ...
 

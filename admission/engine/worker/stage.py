@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 
@@ -17,7 +16,6 @@ from admission.scoring.failures import is_allocation_failure
 
 logger = logging.getLogger("vllm.admission")
 
-T = TypeVar("T")
 
 # Of the steps that fit in the floor workspace, one in this many takes a reading.
 READING_INTERVAL_STEPS = 64
@@ -98,7 +96,7 @@ class SamplingStage:
             needed_bytes = scoring_bytes + self.plan.load.result_bytes
             self._estimated_bytes = max(self._estimated_bytes, needed_bytes)
 
-    def attempt(self, work: Callable[[], T]) -> T | None:
+    def attempt[T](self, work: Callable[[], T]) -> T | None:
         """The work's result, or None if an allocation failed."""
         try:
             return work()
@@ -114,7 +112,7 @@ class SamplingStage:
         self._failed_allocations += 1
         return None
 
-    def attempt_ever_smaller(
+    def attempt_ever_smaller[T](
         self, work: Callable[[int], T], chunk_rows: int
     ) -> T | None:
         for rows in chunk_sizes(chunk_rows):

@@ -6,7 +6,7 @@ import secrets
 from collections import abc, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm.exceptions import GenerationError, RetryableRequestError, VLLMValidationError
 from vllm.lora.request import LoRARequest
@@ -24,7 +24,6 @@ from admission.engine.versions import note_chat_settings
 # Other clients' texts wait for the tokenizer's thread while this many are read.
 _SEQUENCES_A_TURN = 128
 
-T = TypeVar("T")
 Prompts = abc.Sequence[str | abc.Sequence[int] | Mapping[str, Any]]
 GivenIds = abc.Sequence[int] | abc.Sequence[abc.Sequence[abc.Sequence[int]]]
 
@@ -165,7 +164,7 @@ def _scoring_front_of(engine: Any) -> FrontEnd:
     return front
 
 
-async def _aside(sequences: list[Sequence], work: Callable[[], T]) -> T:
+async def _aside[T](sequences: list[Sequence], work: Callable[[], T]) -> T:
     """In a thread, if there are so many that it would hold up other clients."""
     return (
         await asyncio.to_thread(work) if len(sequences) > _SEQUENCES_A_TURN else work()
