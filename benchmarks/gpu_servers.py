@@ -1,7 +1,4 @@
-"""On a real GPU: two servers of an 8B model, timed as their clients see them.
-
-The phantom runs this too, though its seconds are then the host's alone.
-"""
+"""On a real GPU: two servers of an 8B model, timed as their clients see them."""
 
 import asyncio
 import itertools
