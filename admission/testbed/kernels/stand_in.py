@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from triton.runtime.interpreter import GridExecutor
 
 Array = np.ndarray
 Function = Callable[..., Any]
@@ -66,3 +67,7 @@ def install() -> None:
     # references, and these kernels are launched only where they are defined.
     for stand_in in STAND_INS:
         setattr(stand_in.module, stand_in.name, stand_in)
+    # The interpreter copies tensors to the host and back, in code that keeps them alive
+    # until the next garbage collection. Ours are on the host already.
+    GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    GridExecutor._restore_args_dev = lambda self, *copies: None
