@@ -39,7 +39,7 @@ def reduction_bytes(head: HeadShape, tile: Tile, rows: int, top_k: int) -> int:
         return held + selecting
     # Uncompiled, the kernel holds three float32 copies of the rows that it is on.
     eager = 12 * min(rows, eager_rows(head.device, tile.columns)) * tile.columns
-    matmul = matmul_bytes(head, tile.rows) if head.tiled else 0
+    matmul = matmul_bytes(head, tile) if head.tiled else 0
     return held + max(eager, selecting, matmul, 18 * GIVEN_IDS_AT_ONCE)
 
 
@@ -68,10 +68,13 @@ def matmul_code_bytes(device: str, itemsize: int) -> int:
     return 1280 * KIB if device == "cpu" and itemsize == 2 else 0
 
 
-def matmul_bytes(head: HeadShape, rows: int) -> int:
+def matmul_bytes(head: HeadShape, product: Tile) -> int:
     """oneDNN's code, packed weights and float32 sums."""
     if not (code := matmul_code_bytes(head.device, head.itemsize)):
         return 0
+    if head.emulates_bfloat16:  # it then keeps the whole product in float32
+        return code + 4 * product.size
+    rows = product.rows
     is_long_and_deep = rows > 512 and head.hidden_size > 2048
     weights = 128 * min(head.hidden_size, 1024)
     sums = 2 * MIB if is_long_and_deep else 256 * min(rows, 256)

@@ -8,6 +8,7 @@ from admission.cost.tiling import (
     BAND,
     MAX_GPU_ROWS,
     HeadShape,
+    Tile,
     padded_rows,
     tile_for,
 )
@@ -41,7 +42,7 @@ def scoring_bytes(head: HeadShape, rows: int, chunk_rows: int, top_k: int) -> in
             peak = max(peak, reductions.exchange_bytes(head, tile, rows, top_k))
     else:
         logits = tile.rows * head.padded_vocab_size * head.itemsize
-        matmul = reductions.matmul_bytes(head, tile.rows)
+        matmul = reductions.matmul_bytes(head, Tile(tile.rows, head.scanned_columns))
         peak = max(peak + logits, logits_bytes(head, tile.rows) + matmul)
     # Each row's sums and temperature, and the temporaries that make them logprobs.
     peak += 40 * rows

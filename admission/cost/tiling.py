@@ -39,6 +39,7 @@ class HeadShape:
     device: str = "cpu"
     tiled: bool = True  # False: through the model's own compute_logits
     threads: int = 2  # on a CPU, each has scratch of its own
+    emulates_bfloat16: bool = False  # see `matmul_bytes`
     lacks_kernels: bool = False  # a GPU for which Triton could not build them
     is_first_matmul: bool = False  # on this CUDA stream; never so in an engine
 

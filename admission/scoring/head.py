@@ -11,6 +11,28 @@ from admission.cost.tiling import GPU_ALIGNMENT, HeadShape
 from admission.scoring.failures import check_room
 
 
+def shape_here(
+    vocab_size: int,
+    hidden_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    tp_size: int,
+) -> HeadShape:
+    """A head's shape, with what its cost depends on of this machine's CPU."""
+    is_cpu_bfloat16 = device.type == "cpu" and dtype == torch.bfloat16
+    return HeadShape(
+        vocab_size,
+        hidden_size,
+        dtype.itemsize,
+        tp_size,
+        device.type,
+        threads=torch.get_num_threads(),
+        emulates_bfloat16=is_cpu_bfloat16
+        and torch.cpu._is_avx512_supported()
+        and not torch.cpu._is_avx512_bf16_supported(),
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Head:
     """A matmul, a bias, a soft cap and a scale: one rank's shard, without padding."""
@@ -37,14 +59,8 @@ class Head:
         return self.soft_cap is not None or self.scale != 1.0
 
     def shape(self, tp_size: int = 1) -> HeadShape:
-        return HeadShape(
-            self.vocab_size,
-            self.weight.shape[1],
-            self.dtype.itemsize,
-            tp_size,
-            self.weight.device.type,
-            threads=torch.get_num_threads(),
-        )
+        sizes = self.vocab_size, self.weight.shape[1]
+        return shape_here(*sizes, self.dtype, self.weight.device, tp_size)
 
     def write_logits(self, hidden: Tensor, start: int, out: Tensor) -> None:
         """Fill `out` from column `start` of the shard on, before the cap and scale."""

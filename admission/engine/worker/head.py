@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from vllm import envs
 
-from admission.cost.tiling import HeadShape
 from admission.engine.worker.head_watch import HeadWatch
 from admission.engine.worker.projection import agrees, probe_input, reaches_head, trace
 from admission.engine.worker.stock_scorer import StockScorer
 from admission.policy import Policy
 from admission.scoring import Head, ModelHead, Ranks, Scorer, is_allocation_failure
+from admission.scoring.head import shape_here
 from admission.scoring.self_check import check_all
 
 logger = logging.getLogger("vllm.admission")
@@ -86,16 +86,9 @@ def _model_scorer(
         config.get_vocab_size() if logits is None else logits.shape[1],
         config.head_dtype if logits is None else logits.dtype,
     )
-    shape = HeadShape(
-        head.vocab_size,
-        hidden.shape[1],
-        head.dtype.itemsize,
-        ranks.size,
-        runner.device.type,
-        tiled=False,
-        threads=torch.get_num_threads(),
-    )
-    return Scorer(head, shape, ranks)
+    sizes = head.vocab_size, hidden.shape[1]
+    shape = shape_here(*sizes, head.dtype, runner.device, ranks.size)
+    return Scorer(head, replace(shape, tiled=False), ranks)
 
 
 def _works(scorer: Scorer, device: torch.device) -> bool:
