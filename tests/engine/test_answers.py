@@ -65,7 +65,9 @@ def target_logprobs(outputs):
     return np.array([next(iter(row.values())).logprob for row in rows])
 
 
-@pytest.mark.parametrize("model", [SMOL, "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "model", [SMOL, pytest.param("openai-community/gpt2", marks=pytest.mark.slow)]
+)
 def test_real_models_in_float32(model):
     prompts, options = real_prompts(model), {"dtype": "float32", "max_model_len": 512}
     expected = stock_outputs(model, prompts, scoring(5), **options)

@@ -196,7 +196,9 @@ def test_a_sliding_window_model(models):
 
 
 @pytest.mark.skipif(not COPIES_PARTIAL_BLOCKS, reason="whole blocks only")
-@pytest.mark.parametrize("family", ["hybrid", "delta"])
+@pytest.mark.parametrize(
+    "family", ["hybrid", pytest.param("delta", marks=pytest.mark.slow)]
+)
 def test_a_hybrid_forks_at_any_token(models, family):
     with guarded(models(family), block_size=528) as llm:
         reuse_every_token(llm)

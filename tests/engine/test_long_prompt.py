@@ -26,7 +26,6 @@ PROMPT = random_tokens(8192, vocab_size=128_256)
 STEP = {"max_num_batched_tokens": 8192}
 # Four of bfloat16's steps at these logits. `test_answers.py` has the tight bounds.
 ROUNDING = 0.25
-RANKS = [1, pytest.param(2, marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +48,7 @@ def test_stock_serves_it_plain_and_dies_scoring_it(models):
             generate(llm, [PROMPT], scoring(1))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_flag_serves_it_offline(models, expected, ranks):
     options = STEP | {"tensor_parallel_size": ranks, "env": OWN_PROCESS}
     with guarded(models("wide"), HEADROOM, **options) as llm:
@@ -64,7 +63,8 @@ def test_the_flag_serves_it_offline(models, expected, ranks):
     assert_targets_match([row[token].logprob for token, row in rows], expected)
 
 
-@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_the_flag_serves_it_over_http(models, expected, ranks):
     flags = FLAG, "--max-num-batched-tokens=8192", f"--tensor-parallel-size={ranks}"
     with server(models("wide"), *flags, headroom=HEADROOM) as running:
@@ -81,6 +81,7 @@ def test_the_flag_serves_it_over_http(models, expected, ranks):
         assert "async scheduling on" in running.log
 
 
+@pytest.mark.slow
 def test_a_small_budget_splits_a_wide_request_and_the_result_is_whole(models):
     model, prompts = models("wide", "float32"), [PROMPT[:1200]]
     options = STEP | {"max_logprobs": 1000}

@@ -85,6 +85,7 @@ def test_an_evaluation_flood():
         )
 
 
+@pytest.mark.slow
 def test_generations_keep_advancing_beside_scoring():
     model, prompts = narrow_model(128_256), prompts_of(*[10] * 8, 2000)
     params = [plain(64)] * 8 + [scoring(2)]
@@ -110,6 +111,7 @@ def test_a_wide_top_p_batch():
     assert_passes(narrow_model(154_880), 200, prompts, params, max_num_seqs=256)
 
 
+@pytest.mark.slow
 def test_long_prompts_are_split_and_not_refused():
     model, prompts = narrow_model(128_256), prompts_of(985, 3082)
     options = {"max_num_batched_tokens": 512, "max_num_seqs": 8}
@@ -122,7 +124,9 @@ def test_long_prompts_are_split_and_not_refused():
             assert core_of(llm).num_executed_steps == stock_steps
 
 
-@pytest.mark.parametrize("head", ["auto", "model"])
+@pytest.mark.parametrize(
+    "head", ["auto", pytest.param("model", marks=pytest.mark.slow)]
+)
 def test_a_sharded_head(head):
     options = {"tensor_parallel_size": 2, "policy": f"scoring: {{head: {head}}}"}
     assert_passes(narrow_model(151_936), 128, prompts_of(1024), scoring(5), **options)

@@ -110,6 +110,7 @@ def test_speculation_against_a_run_without_it(models):
     )
 
 
+@pytest.mark.slow
 def test_speculating_decodes_take_turns_in_a_small_budget(models):
     prompts = [random_tokens(5, seed=seed) * 6 for seed in range(12)]
     expected = stock_outputs(models("llama"), prompts, plain(12), **SMALL)

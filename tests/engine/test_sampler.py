@@ -53,6 +53,7 @@ def test_256_decodes_in_less_than_one_float32_copy(models):
         assert metric(llm, "oom_recoveries_total") == 0
 
 
+@pytest.mark.slow
 def test_one_request_for_every_logprob_does_not_widen_127_others():
     model, prompts = narrow_model(128_256), short_prompts(128)
     params = [plain(3)] * 127 + [plain(2, logprobs=-1)]
@@ -63,6 +64,7 @@ def test_one_request_for_every_logprob_does_not_widen_127_others():
         assert metric(llm, "oom_recoveries_total") == 0
 
 
+@pytest.mark.slow
 def test_128_decodes_on_the_sorting_path():
     model, prompts = narrow_model(128_256), short_prompts(128)
     params = [plain(1, temperature=1, top_p=0.9, seed=seed) for seed in range(128)]

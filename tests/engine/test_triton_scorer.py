@@ -40,9 +40,8 @@ def assert_right(llm, model):
         assert_matches_transformers(output, model, top_k)
 
 
-@pytest.mark.parametrize(
-    "name", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_it_gives_transformers_values(models, name):
     with with_triton(models(name)) as llm:
         assert metric(llm, "info", scorer="triton") == 1

@@ -19,6 +19,7 @@ def on_absent_gpu(*arguments):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_no_request_reaches_a_variant_that_start_up_did_not_compile():
     for at_start, in_serving in on_absent_gpu("variants", *HEADS).values():
         assert 12 <= at_start <= 14
