@@ -25,12 +25,12 @@ TOP_KS = [0, 1, 20]
 
 @contextmanager
 def with_triton(model):
-    shape_of = head.HeadShape
+    shape_of = head.shape_here
 
     def on_a_gpu(*args, **kwargs):
         return replace(shape_of(*args, **kwargs), device="cuda")
 
-    with mock.patch.object(head, "HeadShape", on_a_gpu), guarded(model) as llm:
+    with mock.patch.object(head, "shape_here", on_a_gpu), guarded(model) as llm:
         yield llm
 
 
