@@ -1,5 +1,6 @@
 """Engines of full size with no weights, which size their own KV cache."""
 
+import gc
 import json
 import os
 import shutil
@@ -107,6 +108,8 @@ def full_size(name, plugin=True, env=None, **options):
     """In a process of its own, so that no engine finds what another has left."""
     if options.get("tensor_parallel_size", 1) > torch.cuda.device_count():
         pytest.skip("needs more GPUs")
+    gc.collect()
+    torch.cuda.empty_cache()  # of what earlier tests had on the card in this process
     defaults = OPTIONS | {
         "enforce_eager": True,
         "skip_tokenizer_init": "text_config" not in MODELS[name],

@@ -129,6 +129,7 @@ def test_shutdown_frees_the_weights_and_all_that_was_held():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)  # its kernels take ten minutes to compile
 def test_qwen3_5_computes_little_more_than_a_few_shot_call_s_tree():
     prompts = few_shot()
     with full_size("Qwen3.5-9B", gdn_prefill_backend="triton") as llm:
